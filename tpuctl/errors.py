@@ -1,0 +1,140 @@
+"""Failures, named for what the caller does next. Each class carries its exit code."""
+
+from collections.abc import Sequence
+
+
+class TpuctlError(Exception):
+    """What happened (`message`), what to do (`hint`) and whether a TPU is still `billing`."""
+
+    kind = "error"
+    exit_code = 1
+
+    def __init__(
+        self, message: str, hint: str | None = None, *, billing: bool | None = None, log: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.billing = billing
+        self.log = list(log)
+        self.aftermath: str | None = None  # what became of the TPU, added on the way out
+
+
+class UsageError(TpuctlError):
+    kind = "usage"
+    exit_code = 2
+
+
+class RecipeError(UsageError):
+    kind = "recipe"
+
+
+class AccessError(TpuctlError):
+    kind = "permission"
+    exit_code = 3
+
+
+class CredentialsError(AccessError):
+    kind = "credentials"
+
+
+class ModelAccessError(AccessError):
+    kind = "model_access"
+
+
+class CapacityError(TpuctlError):
+    kind = "capacity"
+    exit_code = 4
+
+
+class QuotaError(CapacityError):
+    kind = "quota"
+
+
+class QueueTimeoutError(CapacityError):
+    kind = "queue_timeout"
+
+
+class CloudError(TpuctlError):
+    kind = "cloud"
+
+
+class CloudUnavailableError(CloudError):
+    """The same call may work later."""
+
+    kind = "cloud_unavailable"
+
+
+class RateLimitError(CloudUnavailableError):
+    kind = "rate_limit"
+
+
+class SshError(TpuctlError):
+    kind = "ssh"
+    exit_code = 5
+
+
+class HostKeyError(SshError):
+    kind = "host_key"
+
+
+class InstallError(TpuctlError):
+    kind = "install"
+    exit_code = 5
+
+
+class ServerError(TpuctlError):
+    kind = "server"
+    exit_code = 5
+
+
+class TunnelError(TpuctlError):
+    kind = "tunnel"
+
+
+class StateError(TpuctlError):
+    kind = "state"
+
+
+class PreemptedError(TpuctlError):
+    kind = "preempted"
+    exit_code = 6
+
+
+class TeardownError(TpuctlError):
+    kind = "teardown"
+    exit_code = 7
+
+
+class InterruptError(TpuctlError):
+    kind = "interrupted"
+    exit_code = 130
+
+
+class TerminatedError(InterruptError):
+    kind = "terminated"
+    exit_code = 143
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM. Like Ctrl-C, it passes through every `except Exception`."""
+
+
+def as_error(cause: BaseException) -> TpuctlError:
+    """Any way that a command can end badly, as an error that can be reported."""
+    if isinstance(cause, TpuctlError):
+        return cause
+    error: TpuctlError
+    if isinstance(cause, Terminated):
+        error = TerminatedError("Terminated.")
+    elif isinstance(cause, KeyboardInterrupt):
+        error = InterruptError("Interrupted.")
+    elif isinstance(cause, OSError):
+        error = TpuctlError(str(cause))
+    else:
+        error = TpuctlError(
+            f"Unexpected {type(cause).__name__}: {cause}",
+            "This is a bug in tpuctl. Run again with --verbose for the traceback, and report it.",
+        )
+    error.__cause__ = cause
+    return error

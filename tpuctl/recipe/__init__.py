@@ -1,0 +1,1 @@
+"""Recipes: their models, how they are read, and the accelerator catalogue."""

@@ -1,0 +1,77 @@
+"""The TPU types that the Cloud TPU API offers."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    runtime: str
+    hbm_gib: float  # usable by one JAX device
+    units_per_chip: int  # the number in a type's name counts cores on some families, chips on others
+    devices_per_chip: int
+    single_host: tuple[int, ...]
+    zones: tuple[str, ...]  # as documented; the live API offers more
+
+
+_BASE = "tpu-ubuntu2204-base"
+FAMILIES = {
+    "v2": Family(
+        _BASE, 7.5, 2, 2, (8,),
+        ("us-central1-b", "us-central1-a", "us-central1-c", "europe-west4-a", "asia-east1-c"),
+    ),
+    "v3": Family(_BASE, 15.5, 2, 2, (8,), ("us-central1-a", "us-central1-b", "europe-west4-a")),
+    "v4": Family(_BASE, 30.75, 2, 1, (8,), ("us-central2-b",)),
+    "v5litepod": Family(
+        "v2-alpha-tpuv5-lite", 15.75, 1, 1, (1, 4, 8),
+        ("us-central1-a", "us-south1-a", "us-west1-c", "us-west4-a", "europe-west4-b"),
+    ),
+    "v5p": Family("v2-alpha-tpuv5", 95.0, 2, 1, (8,), ("us-east5-a", "us-central1-a", "europe-west4-b")),
+    "v6e": Family(
+        "v2-alpha-tpuv6e", 30.75, 1, 1, (1, 4, 8),
+        (
+            "us-east5-a", "us-east5-b", "us-central1-b", "us-east1-d", "us-south1-ai1b",
+            "europe-west4-a", "asia-northeast1-b", "southamerica-west1-a",
+        ),
+    ),
+}  # fmt: skip
+_CHIPS_PER_SLICE_HOST = 4
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    family: Family
+    size: int
+
+    @property
+    def chips(self) -> int:
+        return self.size // self.family.units_per_chip
+
+    @property
+    def hosts(self) -> int:
+        return 1 if self.size in self.family.single_host else self.chips // _CHIPS_PER_SLICE_HOST
+
+    @property
+    def devices_per_host(self) -> int:
+        return self.chips * self.family.devices_per_chip // self.hosts
+
+
+def normalise_type(text: str) -> str:
+    """The API's spelling of a TPU type. Raises ValueError for one that cannot exist."""
+    name = text.strip().lower().removeprefix("tpu-")
+    name = "v5litepod-4" if name == "v5litepod" else re.sub(r"^v5e-", "v5litepod-", name)
+    match = re.fullmatch(r"([a-z][a-z0-9]*)-([1-9][0-9]{0,5})", name)
+    if not match:
+        raise ValueError(f"{text!r} is not a TPU type; write a generation and a size, such as v6e-4")
+    family, size = FAMILIES.get(match[1]), int(match[2])
+    if family and size not in family.single_host and (size < 16 or size % 8):
+        sizes = ", ".join(f"{match[1]}-{size}" for size in family.single_host)
+        raise ValueError(f"there is no {name}; the single-host sizes are {sizes}")
+    return name
+
+
+def lookup(tpu_type: str) -> Accelerator | None:
+    """The shape of a normalised type, or None for a generation that this release does not know."""
+    generation, _, size = tpu_type.partition("-")
+    family = FAMILIES.get(generation)
+    return Accelerator(family, int(size)) if family else None

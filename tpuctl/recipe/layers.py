@@ -1,0 +1,113 @@
+"""Combining what was typed: defaults.yaml under the recipe, and `--set` over it."""
+
+import contextlib
+from typing import Any
+
+from tpuctl.errors import RecipeError, UsageError
+from tpuctl.recipe import tree
+from tpuctl.recipe.serve import adopt_flags
+from tpuctl.recipe.server_args import normalise_args, normalise_flag
+from tpuctl.recipe.tree import Bare, Section, is_null
+from tpuctl.recipe.values import as_list
+
+# Here `--set` takes the value exactly as typed, whatever YAML would make of it.
+_VERBATIM = (["env"], ["tpu", "labels"], ["install", "setup"])
+
+
+def tidy(recipe: dict[str, Any]) -> None:
+    """Give the parts that have several shapes their one shape. Bad values are left to validation."""
+    tpu = recipe.get("tpu")
+    if isinstance(tpu, Section) and "zone" in tpu:
+        if "zones" in tpu:
+            raise RecipeError(f"{tpu.origins['zone']}: tpu.zone and tpu.zones are both set; keep one.")
+        tpu.put("zones", tpu.pop("zone"), tpu.origins["zone"])
+    if isinstance(tpu, dict) and not is_null(tpu.get("zones")):
+        tpu["zones"] = as_list(tpu["zones"])
+    if not is_null(recipe.get("serve")):
+        recipe["serve"] = as_list(recipe["serve"])
+        for server in recipe["serve"]:
+            if isinstance(server, dict):
+                with contextlib.suppress(ValueError):
+                    server["args"] = normalise_args(server.get("args"))
+                    adopt_flags(server)
+
+
+def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any]) -> None:
+    for key, default in defaults.items():
+        if key == "serve" and isinstance(default, list):
+            # Defaults for servers must not turn a bare TPU into a server.
+            for server in recipe[key] if isinstance(recipe.get(key), list) else []:
+                if isinstance(server, dict) and default and isinstance(default[0], dict):
+                    fill_defaults(server, default[0])
+        elif key not in recipe:
+            _put(recipe, key, default, getattr(defaults, "origins", {}).get(key))
+        elif isinstance(recipe[key], dict) and isinstance(default, dict):
+            fill_defaults(recipe[key], default)
+
+
+def apply_set(recipe: dict[str, Any], assignment: str) -> None:
+    """Apply one `--set KEY=VALUE`. An empty value unsets a field."""
+    key, equals, text = assignment.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path):
+        raise UsageError(f"--set {key} is not KEY=VALUE.", "Example: --set serve.args.max-num-seqs=64")
+    origin = f"--set {key}"
+    if path == ["tpu", "zone"]:
+        path = ["tpu", "zones"]
+    verbatim = path[:-1] in _VERBATIM
+    value = text if verbatim else _typed_value(text, origin)
+    if path[0] == "serve" and len(path) > 1:
+        _set_in_server(recipe, path[1:], value, origin)
+    else:
+        set_path(recipe, path, value, origin)
+    tidy(recipe)
+
+
+def set_path(section: dict[str, Any], path: list[str], value: Any, origin: str) -> None:
+    parent: Any = section
+    for depth, key in enumerate(path):
+        if isinstance(parent, list) and key.isdecimal() and int(key) < len(parent):
+            if depth == len(path) - 1:
+                parent[int(key)] = value
+            parent = parent[int(key)]
+        elif not isinstance(parent, dict):
+            raise UsageError(f"{origin}: {'.'.join(path[:depth])} has no part called {key}.")
+        elif depth == len(path) - 1:
+            _put(parent, key, value, origin)
+        else:
+            if is_null(parent.get(key)):
+                _put(parent, key, Section(), origin)
+            parent = parent[key]
+
+
+def _put(section: dict[str, Any], key: str, value: Any, origin: str | None) -> None:
+    if isinstance(section, Section):
+        section.put(key, value, origin)
+    else:
+        section[key] = value
+
+
+def _typed_value(text: str, origin: str) -> Any:
+    return tree.parse(text, origin) if text.startswith(("[", "{", '"', "'")) else Bare(text)
+
+
+def _set_in_server(recipe: dict[str, Any], path: list[str], value: Any, origin: str) -> None:
+    if is_null(recipe.get("serve")) or not recipe["serve"]:
+        _put(recipe, "serve", [Section()], origin)
+    servers = recipe["serve"]
+    index = int(path.pop(0)) if path[0].isdecimal() and len(path) > 1 else 0
+    if index >= len(servers) or not isinstance(servers[index], dict):
+        raise UsageError(f"{origin}: the recipe has no server number {index}; the first is 0.")
+    server = servers[index]
+    if path[0] != "args" or len(path) == 1:
+        set_path(server, path, value, origin)
+    elif isinstance(args := server.setdefault("args", {}), dict):
+        try:
+            name, normal = normalise_flag(".".join(path[1:]), value)
+        except ValueError as error:
+            raise UsageError(f"{origin}: {error}.") from None
+        if is_null(value):
+            args.pop(name, None)
+        else:
+            args[name] = normal
+        _put(server, "args", args, origin)

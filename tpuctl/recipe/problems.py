@@ -1,0 +1,74 @@
+"""Validation errors as lines that name the file, the line and the fix."""
+
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tpuctl.errors import RecipeError
+from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.section import RecipeSection
+
+_PLAIN = {
+    "missing": "is required",
+    "string_type": "must be text, not a list or a mapping",
+    "string_too_short": "must not be empty",
+    "string_pattern_mismatch": "must be the name of a variable, such as HF_TOKEN",
+    "int_parsing": "must be a whole number",
+    "int_type": "must be a whole number",
+    "bool_parsing": "must be true or false",
+    "bool_type": "must be true or false",
+    "model_type": "must be a mapping of fields",
+    "dict_type": "must be a mapping",
+    "list_type": "must be a list",
+}
+
+
+def explain(error: ValidationError, typed: dict[str, Any], source: str) -> RecipeError:
+    lines = [
+        f"{_origin(typed, problem['loc']) or source}: {_dotted(problem['loc'])} {_text(problem)}"
+        for problem in error.errors()
+    ]
+    message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])
+    return RecipeError(message, "`tpuctl validate RECIPE` checks a recipe without creating anything.")
+
+
+def _dotted(location: Sequence[int | str]) -> str:
+    return ".".join(str(part) for part in location if isinstance(part, str)) + ":"
+
+
+def _text(problem: ErrorDetails) -> str:
+    kind, location = problem["type"], problem["loc"]
+    if kind == "extra_forbidden":
+        return _section_at(location[:-1]).explain_unknown(str(location[-1]))
+    if kind == "literal_error":
+        return f"{problem['input']!r} is not supported in this release; use {problem['ctx']['expected']}"
+    return _PLAIN.get(kind) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _origin(typed: Any, location: Sequence[int | str]) -> str | None:
+    origin = None
+    for part in location:
+        if isinstance(typed, dict) and part in typed:
+            origin = getattr(typed, "origins", {}).get(part, origin)
+            typed = typed[part]
+        elif isinstance(typed, list) and isinstance(part, int) and part < len(typed):
+            typed = typed[part]
+    return origin
+
+
+def _section_at(location: Sequence[int | str]) -> type[RecipeSection]:
+    section: type[RecipeSection] = Recipe
+    for part in location:
+        if isinstance(part, str):
+            section = next(_sections_in(section.model_fields[part].annotation))
+    return section
+
+
+def _sections_in(annotation: Any) -> Iterator[type[RecipeSection]]:
+    if isinstance(annotation, type) and issubclass(annotation, RecipeSection):
+        yield annotation
+    for inner in typing.get_args(annotation):
+        yield from _sections_in(inner)

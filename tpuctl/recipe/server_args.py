@@ -1,0 +1,119 @@
+"""`serve.args` in its normal form: a mapping from a flag's name, without dashes, to its value.
+
+True is a bare flag and False its `--no-` form, a list is several values, and a mapping is one JSON value.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import JsonValue
+
+from tpuctl.recipe.tree import Bare, as_json, is_null
+from tpuctl.recipe.values import split_command_line
+
+Args = dict[str, JsonValue]
+_SHORT = {
+    "-tp": "tensor-parallel-size",
+    "-pp": "pipeline-parallel-size",
+    "-dp": "data-parallel-size",
+    "-q": "quantization",
+}
+
+
+def normalise_args(typed: Any) -> Args:
+    """Accept a mapping, a list or a pasted command line. Raises ValueError."""
+    args: Args = {}
+    for flag, value in typed.items() if isinstance(typed, dict) else _pairs(_tokens(typed)):
+        name, value = normalise_flag(flag, value)
+        if name in args:
+            raise ValueError(f"--{name} is given twice; keep one")
+        args[name] = value
+    return args
+
+
+def normalise_flag(flag: str, value: Any) -> tuple[str, JsonValue]:
+    head, dot, path = flag.partition(".")
+    if head not in _SHORT and re.match(r"-[^-]", head):
+        raise ValueError(f"write {flag} in its long form, with two dashes")
+    name = _SHORT.get(head, head.lstrip("-").replace("_", "-")) + dot + path
+    if not re.fullmatch(r"[a-zA-Z][\w.+-]*", name, re.ASCII):
+        raise ValueError(f"{flag!r} is not the name of a flag")
+    value = _value(value)
+    if name.startswith("no-") and isinstance(value, bool):
+        return name.removeprefix("no-"), not value
+    return name, value
+
+
+def render_args(args: Args) -> list[str]:
+    argv: list[str] = []
+    for name, value in args.items():
+        if isinstance(value, bool) and "." not in name:
+            argv.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list) and "." not in name:
+            argv += [f"--{name}", *map(_text, value)]
+        elif _text(value).startswith("-"):
+            argv.append(f"--{name}={_text(value)}")
+        else:
+            argv += [f"--{name}", _text(value)]
+    return argv
+
+
+def _text(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _value(value: Any) -> JsonValue:
+    if isinstance(value, list):
+        items = [_value(item) for item in value]
+        if not items or any(isinstance(item, str) and re.match(r"-\D", item) for item in items):
+            raise ValueError("a list of values must not be empty, nor hold one that starts with a dash")
+        return items if len(items) > 1 else items[0]
+    if isinstance(value, dict):
+        typed: JsonValue = as_json(value)
+        return typed
+    if not isinstance(value, str):
+        return True if value is None else value
+    if "\0" in value:
+        raise ValueError("a value must not hold a NUL character")
+    if isinstance(value, Bare) and value.lower() in ("", "true", "yes", "false", "no"):
+        return value.lower() not in ("false", "no")
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        return str(value)
+    if isinstance(parsed, dict):
+        return parsed
+    # A number only where that loses nothing of what was typed: 0.30 and 1e5 stay text.
+    lossless = type(parsed) in (int, float) and repr(parsed) == value
+    return parsed if lossless else str(value)
+
+
+def _is_flag(token: str) -> bool:
+    return bool(re.match(r"--|-[a-zA-Z]", token))
+
+
+def _tokens(typed: Any) -> list[str]:
+    if is_null(typed):
+        return []
+    if isinstance(typed, str):
+        return split_command_line(typed)
+    if not isinstance(typed, list) or not all(isinstance(item, str) for item in typed):
+        raise ValueError("write a mapping of flags, a list of words, or one command-line string")
+    tokens: list[str] = []
+    for item in typed:
+        flag_and_value = re.match(r"-[\w.-]+\s", item)
+        tokens += split_command_line(item) if flag_and_value else [item]
+    return tokens
+
+
+def _pairs(tokens: list[str]) -> Iterator[tuple[str, Any]]:
+    if tokens and not _is_flag(tokens[0]):
+        raise ValueError(f"starts with {tokens[0]!r}; give only flags here, and the model in serve.model")
+    starts = [index for index, token in enumerate(tokens) if _is_flag(token)]
+    for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):
+        flag, equals, first = tokens[start].partition("=")
+        words = ([first] if equals else []) + tokens[start + 1 : end]
+        values = [Bare(word) if word else "" for word in words]
+        yield flag, values[0] if len(values) == 1 else values or True

@@ -1,0 +1,182 @@
+"""YAML as a tree of text that remembers where each key was typed.
+
+YAML would turn `0.30` into 0.3 and `no` into false. Here every scalar stays text, and the field that
+receives it decides what it means.
+"""
+
+import codecs
+import json
+import re
+from typing import Any
+
+import yaml
+
+from tpuctl.errors import RecipeError
+
+MAX_BYTES = 1_000_000
+_MAX_DEPTH = 32
+_MAX_NODES = 20_000
+_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+class Bare(str):
+    """A scalar that was typed without quotes, so it may stand for a number, a boolean or nothing."""
+
+
+class Section(dict[str, Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.origins: dict[str, str] = {}
+
+    def put(self, key: str, value: Any, origin: str | None) -> None:
+        self[key] = value
+        if origin:
+            self.origins[key] = origin
+
+
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, Bare) and value in _NULLS)
+
+
+def as_json(value: Any) -> Any:
+    """Give bare scalars the types that JSON would."""
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_json(item) for item in value]
+    if not isinstance(value, Bare):
+        return value
+    if is_null(value):
+        return None
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    is_number = re.fullmatch(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d{1,2})?", value, re.ASCII)
+    return json.loads(value) if is_number else str(value)
+
+
+def decode(data: bytes, source: str) -> str:
+    if len(data) > MAX_BYTES:
+        raise RecipeError(f"{source} is over 1 MB, which is too large for a recipe.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RecipeError(f"{source}:{line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
+
+
+def parse(text: str, source: str) -> Any:
+    """Read one YAML or JSON document. `source` names it in errors."""
+    if "\t" in text and _is_json(text):
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
+    try:
+        return _Builder(text, source).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        tab = "\\t" in str(error.problem)
+        hint = "Indent with spaces, not tabs." if tab else "Check the indentation, and quote text with ': '."
+        raise RecipeError(f"{source}:{line}: not valid YAML: {error.problem}.", hint) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise RecipeError(f"{source}:{line}: a control character is not allowed here.") from None
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class _Builder:
+    """Builds from parser events, so that size and depth are refused before they cost anything."""
+
+    def __init__(self, text: str, source: str) -> None:
+        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
+        self._source = source
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._nodes = 0
+
+    def document(self) -> Any:
+        documents = []
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and not is_null(value := self._node(event, 0)):
+                documents.append(value)
+                if len(documents) > 1:
+                    raise self._refuse(event, "a second document starts here; keep one recipe in a file")
+        return documents[0] if documents else None
+
+    def _origin(self, event: yaml.Event) -> str:
+        return f"{self._source}:{event.start_mark.line + 1 if event.start_mark else 1}"
+
+    def _refuse(self, event: yaml.Event, problem: str) -> RecipeError:
+        return RecipeError(f"{self._origin(event)}: {problem}.")
+
+    def _count(self, event: yaml.Event, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > _MAX_NODES:
+            raise self._refuse(event, f"the recipe grows past {_MAX_NODES} values here")
+
+    def _node(self, event: yaml.Event, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise self._refuse(event, f"this is nested more than {_MAX_DEPTH} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._refuse(event, f"*{event.anchor} names no anchor; quote text that starts with *")
+            value, size = self._anchors[event.anchor]
+            self._count(event, size)
+            return _copy(value)
+        before = self._nodes
+        self._count(event, 1)
+        tag = getattr(event, "tag", None)
+        if tag and not tag.startswith("tag:yaml.org,2002:"):
+            raise self._refuse(event, f"{tag} is read as a YAML tag; quote text that starts with !")
+        if isinstance(event, yaml.ScalarEvent):
+            self._count(event, len(event.value) // 100)  # long text, aliased, is a blow-up too
+            quoted = event.style or tag == "tag:yaml.org,2002:str"
+            value = _join_surrogates(event.value) if quoted else Bare(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
+                value.append(self._node(item, depth + 1))
+        else:
+            value = self._section(depth)
+        if anchor := getattr(event, "anchor", None):
+            self._anchors[anchor] = (value, self._nodes - before)
+        return value
+
+    def _section(self, depth: int) -> Section:
+        section = Section()
+        merged: list[Section] = []
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key = self._node(event, depth + 1)
+            value = self._node(next(self._events), depth + 1)
+            if not isinstance(key, str):
+                raise self._refuse(event, "a key must be text; quote a value that starts with {")
+            if key == "<<" and isinstance(key, Bare):
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(other, Section) for other in merged):
+                    raise self._refuse(event, "<< merges mappings only")
+            elif key in section:
+                raise self._refuse(event, f"{key!r} is already set at {section.origins[key]}; keep one")
+            else:
+                section.put(str(key), value, self._origin(event))
+        for other in merged:
+            for key in [key for key in other if key not in section]:
+                section.put(key, other[key], other.origins[key])
+        return section
+
+
+def _join_surrogates(text: str) -> str:
+    """JSON escapes an emoji as two halves, which the YAML parser leaves apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Section):
+        section = Section()
+        for key, item in value.items():
+            section.put(key, _copy(item), value.origins[key])
+        return section
+    return [_copy(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,139 @@
+"""The small types of a recipe, each with one normal spelling."""
+
+import re
+import shlex
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tpuctl.recipe.accelerators import normalise_type
+
+_UNITS = {
+    spelling: seconds
+    for seconds, spellings in {
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+    }.items()
+    for spelling in spellings.split()
+}
+_AMOUNT = r"(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*"
+NAME_PATTERN = r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?"
+
+
+def parse_duration(value: Any) -> int:
+    """Seconds. A real int comes only from a stored recipe: what people type arrives as text."""
+    if isinstance(value, int):
+        return value
+    text = str(value).strip().lower()
+    if re.fullmatch(r"[\d.]+", text):
+        raise ValueError(f"{text} has no unit; write {text}s, {text}m or {text}h")
+    parts = re.findall(_AMOUNT, text) if re.fullmatch(f"(?:{_AMOUNT})+", text) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(f"{value!r} is not a duration; write it like 90m, 1h30m or 2 hours")
+    seconds = round(sum(float(amount) * _UNITS[unit] for amount, unit in parts))
+    if not 1 <= seconds <= 365 * 86400:
+        raise ValueError("a duration must be between 1s and 365d")
+    return seconds
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def split_command_line(text: str) -> list[str]:
+    """Split text as a shell would, with continued lines joined. Nothing is expanded."""
+    try:
+        return shlex.split(re.sub(r"\\[ \t]*(\r?\n|$)|(?<=\s)\\(?=\s+-)", " ", text))
+    except ValueError as error:
+        raise ValueError(f"cannot be split into arguments: {str(error).lower()}") from None
+
+
+def _words(value: Any) -> Any:
+    return split_command_line(value) if isinstance(value, str) else value
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("must not hold a NUL character")
+    return text
+
+
+def matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _zone(text: str) -> str:
+    zone = text.strip().lower()
+    if re.fullmatch(r"[a-z]+-[a-z]+\d+", zone):
+        raise ValueError(f"{zone} is a region; name one of its zones, such as {zone}-a")
+    if not re.fullmatch(r"[a-z]+-[a-z]+\d+-[a-z][a-z0-9]*", zone):
+        raise ValueError(f"{text!r} is not a zone; write it like us-east5-a")
+    return zone
+
+
+def _model(text: str) -> str:
+    if text.startswith("gs://"):
+        raise ValueError("gs:// models are not supported in this release; use a Hub id or a path on the VM")
+    if text.startswith("/"):
+        return text
+    repo = re.sub(r"^(https?://)?(www\.)?(huggingface\.co|hf\.co)/", "", text.strip())
+    repo = repo.rstrip("/").removesuffix("/tree/main")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII) or ".." in repo or "--" in repo:
+        raise ValueError(f"{text!r} is neither a Hub id (Qwen/Qwen2-7B-Instruct) nor an absolute path")
+    return repo
+
+
+def _keys(check: Callable[[str], str | None]) -> AfterValidator:
+    def check_all(mapping: dict[str, str]) -> dict[str, str]:
+        problems = [problem for key in mapping if (problem := check(key))]
+        if problems:
+            raise ValueError("; ".join(problems))
+        return mapping
+
+    return AfterValidator(check_all)
+
+
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def _env_problem(key: str) -> str | None:
+    if key in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY"):
+        return f"{key} is a secret: export it in your shell and list it under `secrets`"
+    return None if re.fullmatch(_VARIABLE, key) else f"{key!r} is not a variable name"
+
+
+def _label_problem(key: str) -> str | None:
+    if key.startswith("tpuctl-"):
+        return f"{key}: labels that start with tpuctl- are tpuctl's own"
+    valid = re.fullmatch(r"[a-z][a-z0-9_-]{0,62}", key)
+    return None if valid else f"{key!r} is not a label: start with a letter, and use a-z, 0-9, _ and -"
+
+
+AnyText = Annotated[str, AfterValidator(_no_nul)]
+Text = Annotated[AnyText, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(as_list)]
+Words = Annotated[list[AnyText], BeforeValidator(_words)]
+Duration = Annotated[int, BeforeValidator(parse_duration)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Name = Annotated[str, matching(NAME_PATTERN, "a name: use at most 40 of a-z, 0-9 and inner hyphens")]
+Project = Annotated[str, matching(r"[a-z0-9][-a-z0-9.:]*", "a project id, such as my-project-123")]
+Zone = Annotated[str, AfterValidator(_zone)]
+TpuType = Annotated[str, AfterValidator(normalise_type)]
+Model = Annotated[Text, AfterValidator(_model)]
+Version = Annotated[str, matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
+# These become arguments of other programs, where a leading dash would make them options.
+Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]
+Operands = Annotated[list[Operand], BeforeValidator(as_list)]
+# A pasted token matches too, so the value is not echoed.
+SecretName = Annotated[str, Field(pattern=f"^{_VARIABLE}$")]
+Env = Annotated[dict[str, AnyText], _keys(_env_problem)]
+LabelValue = Annotated[str, matching(r"[a-z0-9_-]{0,63}", "a label value: use a-z, 0-9, _ and -")]
+Labels = Annotated[dict[str, LabelValue], _keys(_label_problem)]
