@@ -1,0 +1,70 @@
+"""One call to Google: its failures as ours, and its retries."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import requests
+import tenacity
+import urllib3
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
+
+from tpuctl.clock import Clock
+from tpuctl.cloud import failures
+from tpuctl.cloud.credentials import LOGIN_HINT
+from tpuctl.cloud.provider import DeleteRefusedError
+from tpuctl.errors import CloudError, CloudUnavailableError, CredentialsError, TpuctlError
+
+T = TypeVar("T")
+DEADLINE_SECONDS = 30.0
+_TRIES = 6
+_RETRY_SECONDS = 90
+_NETWORK_HINT = "Check this machine's network connection and proxy settings."
+
+
+class NotSentError(CloudUnavailableError):
+    """No connection was made, so Google saw nothing."""
+
+
+def once(call: Callable[[], T], project: str) -> T:
+    try:
+        return call()
+    except GoogleAPICallError as error:
+        raise _from_response(error.response, project) from error
+    except requests.HTTPError as error:
+        raise _from_response(error.response, project) from error
+    except GoogleAuthError as error:
+        reason = error.args[0] if error.args else error
+        if isinstance(error, TransportError) or (isinstance(error, RefreshError) and error.retryable):
+            raise NotSentError(f"Cannot renew the Google credentials: {reason}", _NETWORK_HINT) from error
+        raise CredentialsError(f"Google does not accept the credentials: {reason}", LOGIN_HINT) from error
+    except requests.RequestException as error:
+        cause = getattr(error.args[0], "reason", None) if error.args else None
+        unsent = isinstance(cause, urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.ProxyError)
+        kind = NotSentError if unsent else CloudUnavailableError
+        raise kind(f"No answer from the TPU API: {cause or error}", _NETWORK_HINT) from error
+
+
+def retrying(call: Callable[[], T], clock: Clock) -> T:
+    start = clock.monotonic()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: (
+                isinstance(error, CloudUnavailableError) and not isinstance(error, DeleteRefusedError)
+            )
+        ),
+        stop=lambda tried: tried.attempt_number >= _TRIES or clock.monotonic() - start > _RETRY_SECONDS,
+        wait=tenacity.wait_random_exponential(multiplier=0.5, max=15),
+        sleep=clock.sleep,
+        reraise=True,
+    )(call)
+
+
+def _from_response(response: requests.Response | None, project: str) -> TpuctlError:
+    if response is None:
+        return CloudError("The TPU API's client failed without a reply.")
+    try:
+        body = response.json()
+    except ValueError:
+        body = None
+    return failures.from_reply(response.status_code, body, project)

@@ -1,0 +1,123 @@
+"""Finding the credentials that a gcloud user expects to be used."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import google.auth
+import requests
+from google.auth import compute_engine, jwt
+from google.auth.credentials import Credentials
+from google.auth.exceptions import GoogleAuthError, RefreshError
+from google.auth.transport.requests import Request
+
+from tpuctl.cloud import gcloud_config
+from tpuctl.cloud.gcloud_login import GcloudCredentials
+from tpuctl.errors import CredentialsError
+
+LOGIN_HINT = "Run `gcloud auth login`, or point GOOGLE_APPLICATION_CREDENTIALS at a credentials file."
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_METADATA_SECONDS = 1.0  # google-auth's own probe takes 12 s where packets are dropped
+_TOKEN_INFO = "https://oauth2.googleapis.com/tokeninfo"
+
+
+@dataclass(frozen=True)
+class Login:
+    credentials: Credentials
+    account: str | None = None
+
+
+class _GivenToken(Credentials):
+    """A token that someone else keeps fresh, if anyone does."""
+
+    def __init__(self, read: Callable[[], str], origin: str) -> None:
+        Credentials.__init__(self)
+        self._read = read
+        self._origin = origin
+
+    def refresh(self, request: object) -> None:
+        try:
+            token = self._read().strip()
+        except OSError as error:
+            raise RefreshError(f"{self._origin} cannot be read: {error.strerror}") from None
+        if token == self.token:
+            raise RefreshError(f"the token in {self._origin} is wrong or has expired")
+        self.token = token
+
+
+def with_token(token: str, account: str | None, origin: str = "CLOUDSDK_AUTH_ACCESS_TOKEN") -> Login:
+    return Login(_GivenToken(lambda: token, origin), account)
+
+
+def find_login() -> Login:
+    account = gcloud_config.setting("core", "account")
+    if token := os.environ.get("CLOUDSDK_AUTH_ACCESS_TOKEN"):
+        return with_token(token, account)
+    if token_file := gcloud_config.setting("auth", "access_token_file"):
+        return Login(_GivenToken(Path(token_file).read_text, token_file), account)
+    named = gcloud_config.setting("auth", "credential_file_override")
+    if named := named or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+        return Login(_from_file(Path(named)))
+    if account and (gcloud := shutil.which("gcloud")):
+        return Login(GcloudCredentials(gcloud), account)
+    if account and (saved := gcloud_config.folder() / "legacy_credentials" / account / "adc.json").exists():
+        return Login(_from_file(saved), account)
+    if (default := gcloud_config.folder() / "application_default_credentials.json").exists():
+        return Login(_from_file(default))
+    if account := _machine_account():
+        return Login(compute_engine.Credentials(), account)
+    raise CredentialsError(
+        "No Google Cloud credentials were found.", f"{LOGIN_HINT} To try without: --sandbox"
+    )
+
+
+def account_of(login: Login, may_ask_google: bool) -> str:
+    """The caller's e-mail address. Where nothing tells it, the local user stands in."""
+    credentials = login.credentials
+    known = (
+        login.account
+        or getattr(credentials, "service_account_email", None)
+        or getattr(credentials, "account", None)
+    )
+    if known:
+        return str(known).lower()
+    with contextlib.suppress(GoogleAuthError, requests.RequestException, ValueError, KeyError):
+        if not credentials.valid:
+            credentials.refresh(Request())
+        if id_token := getattr(credentials, "id_token", None):
+            return str(jwt.decode(id_token, verify=False)["email"]).lower()
+        if may_ask_google:
+            info = requests.post(_TOKEN_INFO, data={"access_token": credentials.token}, timeout=10)
+            return str(info.json()["email"]).lower()
+    return f"{getpass.getuser()}@{socket.gethostname()}"
+
+
+def _from_file(path: Path) -> Credentials:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about untrusted files; this one is the user's own
+            credentials: Credentials = google.auth.load_credentials_from_file(str(path), scopes=_SCOPES)[0]
+    except (GoogleAuthError, OSError, ValueError, AttributeError) as error:
+        reason = error.args[0] if isinstance(error, GoogleAuthError) else error
+        raise CredentialsError(f"The credentials in {path} cannot be used: {reason}", LOGIN_HINT) from None
+    return credentials
+
+
+def _machine_account() -> str | None:
+    """The service account of the Google Cloud machine that tpuctl runs on, if it runs on one."""
+    host = os.environ.get("GCE_METADATA_HOST")
+    if os.environ.get("NO_GCE_CHECK", "").lower() == "true":
+        return None
+    url = f"http://{host or '169.254.169.254'}/computeMetadata/v1/instance/service-accounts/default/email"
+    with contextlib.suppress(requests.RequestException), requests.Session() as session:
+        session.trust_env = False
+        answer = session.get(url, headers={"Metadata-Flavor": "Google"}, timeout=_METADATA_SECONDS)
+        if answer.ok and answer.headers.get("Metadata-Flavor") == "Google":
+            return answer.text.strip()
+    return None

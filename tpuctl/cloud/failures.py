@@ -1,0 +1,117 @@
+"""Google's errors as ours, whether they came in a reply, an operation or a failed request."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tpuctl.cloud.provider import DeleteRefusedError
+from tpuctl.errors import (
+    AccessError,
+    CapacityError,
+    CloudError,
+    CloudUnavailableError,
+    CredentialsError,
+    QueueTimeoutError,
+    QuotaError,
+    RateLimitError,
+    RecipeError,
+    TpuctlError,
+)
+
+# google.rpc.Code
+INVALID_ARGUMENT, DEADLINE_EXCEEDED, NOT_FOUND, ALREADY_EXISTS, PERMISSION_DENIED = 3, 4, 5, 6, 7
+RESOURCE_EXHAUSTED, FAILED_PRECONDITION, ABORTED, INTERNAL, UNAVAILABLE, UNAUTHENTICATED = (
+    8,
+    9,
+    10,
+    13,
+    14,
+    16,
+)
+_BY_NAME = {"FAILED_PRECONDITION": FAILED_PRECONDITION, "ABORTED": ABORTED}
+_BY_HTTP = {
+    400: INVALID_ARGUMENT,
+    401: UNAUTHENTICATED,
+    403: PERMISSION_DENIED,
+    404: NOT_FOUND,
+    408: UNAVAILABLE,
+    409: ALREADY_EXISTS,
+    429: RESOURCE_EXHAUSTED,
+}
+
+
+class NotFoundError(CloudError):
+    pass
+
+
+class AlreadyExistsError(CloudError):
+    pass
+
+
+def from_reply(status: int, body: object, project: str) -> TpuctlError:
+    error = body.get("error") if isinstance(body, dict) else None
+    if not isinstance(error, dict):
+        # A proxy's 404 says nothing about a TPU.
+        passing = status >= 500 or status in (408, 429)
+        kind = CloudUnavailableError if passing else CloudError
+        return kind(f"The TPU API's address answered HTTP {status}, and not as the API does.")
+    code = _BY_NAME.get(error.get("status", "")) or _BY_HTTP.get(status, UNAVAILABLE if status >= 500 else 0)
+    return from_status({**error, "code": code}, project)
+
+
+def from_status(status: Mapping[str, Any], project: str) -> TpuctlError:
+    code, text = status.get("code", 0), str(status.get("message") or "no reason given")
+    message = f"Google says: {text}"
+
+    def says(pattern: str) -> bool:
+        return bool(re.search(pattern, text, re.IGNORECASE))
+
+    # One code covers rate limits, quota and stock-outs, so the text decides.
+    if says(r"per minute|rate limit|RATE_LIMIT"):
+        return RateLimitError(message, "This limit passes by itself. Try again in a minute.")
+    if says(r"no more capacity|insufficient (reserved )?capacity|stockout|enough resources"):
+        return CapacityError(message, "The zone has no free TPU of this type. Try another --zone, or later.")
+    if says(r"quota (limit|exceeded|')|exceeded quota|IN_USE_ADDRESSES|QueuedResourcePerProject") or (
+        code == RESOURCE_EXHAUSTED and says("quota")
+    ):
+        return QuotaError(
+            message,
+            "Failed and suspended requests hold quota too. Delete them, or ask for more at "
+            f"https://console.cloud.google.com/iam-admin/quotas?project={project}",
+        )
+    if code == RESOURCE_EXHAUSTED:
+        return CapacityError(message, "Try another --zone, or later.")
+    if code == UNAUTHENTICATED:
+        return CredentialsError(message, "Run `gcloud auth login`.")
+    if code == PERMISSION_DENIED or says(r"constraints/"):
+        return AccessError(message, _access_hint(text, project))
+    if says(r"Delete\w* is not supported when state"):
+        return DeleteRefusedError(message)
+    if code == NOT_FOUND:
+        return NotFoundError(message)
+    if code == ALREADY_EXISTS:
+        return AlreadyExistsError(message)
+    if code == INVALID_ARGUMENT:
+        return RecipeError(message, "Check the recipe's `tpu` section and the zone.")
+    if code in (DEADLINE_EXCEEDED, ABORTED, INTERNAL, UNAVAILABLE):
+        return CloudUnavailableError(message, "The fault is on Google's side. Try again.")
+    return CloudError(message)
+
+
+def of_failed_request(status: Mapping[str, Any], project: str) -> TpuctlError:
+    text = str(status.get("message", ""))
+    if status.get("code") == DEADLINE_EXCEEDED or re.search(r"valid.?until|expired", text, re.IGNORECASE):
+        return QueueTimeoutError(f"Google says: {text}", "Raise limits.queue, or try another --zone.")
+    return from_status(status, project)
+
+
+def _access_hint(text: str, project: str) -> str:
+    if "has not been used in project" in text or "it is disabled" in text:
+        return f"Run `gcloud services enable tpu.googleapis.com --project {project}`."
+    if "locations/" in text and "Permission denied on" in text:
+        return "The zone does not exist, or your organisation bars it. Try another --zone."
+    if "constraints/" in text:
+        return "A policy of your organisation forbids this. Ask its administrator."
+    if "submit requests" in text:
+        return "This project may not queue for this TPU type in this zone. Ask Google Cloud support."
+    return f"The account needs roles/tpu.admin and roles/iam.serviceAccountUser in project {project}."

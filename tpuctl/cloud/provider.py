@@ -1,0 +1,115 @@
+"""What the lifecycle needs from a cloud, in our own terms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from typing import Protocol
+
+from tpuctl.errors import CloudUnavailableError, TpuctlError
+
+
+class ResourceState(StrEnum):
+    QUEUED = "queued"
+    PROVISIONING = "provisioning"
+    ACTIVE = "active"
+    FAILED = "failed"
+    PREEMPTED = "preempted"
+    DELETING = "deleting"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which cloud, and which project in it."""
+
+    project: str
+    endpoint: str
+    sandbox: bool = False
+
+
+@dataclass(frozen=True)
+class Ref:
+    zone: str
+    id: str
+
+
+@dataclass(frozen=True)
+class TpuRequest:
+    ref: Ref
+    request_id: str
+    accelerator: str
+    runtime_version: str
+    valid_for: int
+    network: str = "default"
+    subnetwork: str | None = None
+    service_account: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    tags: Sequence[str] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Host:
+    address: str
+    ssh_port: int | None = None  # None: whatever the recipe says
+
+
+@dataclass(frozen=True)
+class Node:
+    uid: str
+    hosts: Sequence[Host]
+
+
+@dataclass(frozen=True)
+class Resource:
+    """A request for a TPU and, once it is granted, the TPU."""
+
+    ref: Ref
+    state: ResourceState
+    detail: str  # the cloud's own word for the state
+    accelerator: str
+    labels: Mapping[str, str]
+    created_at: datetime | None = None
+    failure: TpuctlError | None = None
+    node: Node | None = None
+
+    @property
+    def is_dead(self) -> bool:
+        return self.state in (ResourceState.FAILED, ResourceState.PREEMPTED)
+
+
+@dataclass(frozen=True)
+class Listing:
+    resources: Sequence[Resource]
+    unreachable: Sequence[str]
+
+
+class UncertainCreateError(CloudUnavailableError):
+    """The request may have arrived. Every other error from `create` means that it made no TPU."""
+
+
+class DeleteRefusedError(CloudUnavailableError):
+    """The resource is in a state that cannot be deleted yet."""
+
+
+class Provider(Protocol):
+    """Every call has a deadline and retries what may pass. Failures are `TpuctlError`s."""
+
+    def account(self) -> str:
+        """Who is calling."""
+
+    def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
+        """Idempotent. `before_sending` runs before each transmission."""
+
+    def get(self, ref: Ref) -> Resource | None:
+        """None only when the cloud says that neither the request nor its node exists."""
+
+    def host_keys(self, ref: Ref, worker: int) -> list[str]:
+        """The SSH host keys that a host has published, as `type base64`. Empty when unknown."""
+
+    def delete(self, ref: Ref) -> None:
+        """Ask for the deletion of the request and its node. Only `get` confirms it."""
+
+    def list_all(self) -> Listing:
+        """Every request in the project, in all zones, without nodes."""

@@ -1,0 +1,119 @@
+"""The TPU API's JSON, to and from our types. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from tpuctl.cloud import failures
+from tpuctl.cloud.provider import Host, Node, Ref, Resource, ResourceState, TpuRequest
+from tpuctl.errors import CloudError, PreemptedError, TpuctlError
+
+Json = Mapping[str, Any]
+SSH_PORTS_KEY = "tpuctl-ssh-ports"  # set by a cloud whose hosts share one address
+
+_REQUEST_STATES = {
+    "CREATING": ResourceState.QUEUED,
+    "ACCEPTED": ResourceState.QUEUED,
+    "WAITING_FOR_RESOURCES": ResourceState.QUEUED,
+    "PROVISIONING": ResourceState.PROVISIONING,
+    "ACTIVE": ResourceState.ACTIVE,
+    "FAILED": ResourceState.FAILED,
+    "SUSPENDING": ResourceState.DELETING,
+    "SUSPENDED": ResourceState.FAILED,
+    "DELETING": ResourceState.DELETING,
+}
+_NODE_STATES = {
+    "READY": ResourceState.ACTIVE,
+    "PREEMPTED": ResourceState.PREEMPTED,
+    "TERMINATED": ResourceState.FAILED,
+    "DELETING": ResourceState.DELETING,
+    **dict.fromkeys(
+        ("CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING"), ResourceState.PROVISIONING
+    ),
+}
+
+
+def parent(project: str, zone: str) -> str:
+    return f"projects/{project}/locations/{zone}"
+
+
+def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
+    # Left out, enableExternalIps means false: a VM that nobody can reach.
+    network: dict[str, Any] = {"network": request.network, "enableExternalIps": True}
+    if request.subnetwork:
+        network["subnetwork"] = request.subnetwork
+    node = {
+        "acceleratorType": request.accelerator,
+        "runtimeVersion": request.runtime_version,
+        "networkConfig": network,
+        "serviceAccount": {"email": request.service_account} if request.service_account else {},
+        "labels": dict(request.labels),
+        "tags": list(request.tags),
+        "metadata": dict(request.metadata),
+    }
+    spec = {"parent": parent(project, request.ref.zone), "nodeId": request.ref.id, "node": node}
+    return {"tpu": {"nodeSpec": [spec]}, "queueingPolicy": {"validUntilDuration": f"{request.valid_for}s"}}
+
+
+def read_request(request: Json, project: str) -> Resource:
+    status = request.get("state", {})
+    word = str(status.get("state", "STATE_UNSPECIFIED"))
+    state = _REQUEST_STATES.get(word, ResourceState.UNKNOWN)
+    failure: TpuctlError | None = None
+    if word.startswith("SUSPEND") and status.get("stateInitiator") == "SERVICE":
+        state, failure = ResourceState.PREEMPTED, _preempted()
+    elif word == "SUSPENDED":
+        failure = CloudError("The TPU was deleted outside tpuctl; its request is SUSPENDED.")
+    elif word == "FAILED":
+        failure = failures.of_failed_request(status.get("failedData", {}).get("error", {}), project)
+    node = (request.get("tpu", {}).get("nodeSpec") or [{}])[0].get("node", {})
+    return _resource(request, node, state, word, failure)
+
+
+def read_node(node: Json, request: Resource | None) -> Resource:
+    """An ACTIVE request can outlive its node's health, so the node has the last word."""
+    word = str(node.get("state", "STATE_UNSPECIFIED"))
+    state = _NODE_STATES.get(word, ResourceState.UNKNOWN)
+    failure = {
+        ResourceState.PREEMPTED: _preempted(),
+        ResourceState.FAILED: CloudError(f"The TPU is {word}."),
+    }.get(state)
+    detail = "ACTIVE" if request and state is ResourceState.ACTIVE else f"node {word}"
+    resource = _resource(node, node, state, detail, failure)
+    return replace(resource, node=_node(node), created_at=(request or resource).created_at)
+
+
+def read_host_keys(reply: Json) -> list[str]:
+    return [
+        f"{item['key']} {item['value']}"
+        for worker in reply.get("guestAttributes", [])
+        for item in worker.get("queryValue", {}).get("items", [])
+        if item.get("key", "").startswith(("ssh-", "ecdsa-")) and item.get("value")
+    ]
+
+
+def _preempted() -> PreemptedError:
+    return PreemptedError("Google took the TPU back (preempted).", "`tpuctl up` requests a new one.")
+
+
+def _resource(
+    named: Json, node: Json, state: ResourceState, detail: str, failure: TpuctlError | None
+) -> Resource:
+    # Names hold the project's id or its number, so only their ends are compared.
+    *_, zone, _kind, resource_id = named["name"].split("/")
+    created = datetime.fromisoformat(named["createTime"]) if "createTime" in named else None
+    accelerator = node.get("acceleratorType", "")
+    return Resource(
+        Ref(zone, resource_id), state, detail, accelerator, node.get("labels", {}), created, failure
+    )
+
+
+def _node(node: Json) -> Node:
+    ports = [int(port) for port in node.get("metadata", {}).get(SSH_PORTS_KEY, "").split()]
+    hosts = [
+        Host(address, ports[worker] if worker < len(ports) else None)
+        for worker, endpoint in enumerate(node.get("networkEndpoints", []))
+        if (address := endpoint.get("accessConfig", {}).get("externalIp") or endpoint.get("ipAddress"))
+    ]
+    return Node(str(node.get("id", "")), hosts)

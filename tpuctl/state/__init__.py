@@ -1,0 +1,1 @@
+"""Deployment records on the user's machine."""
