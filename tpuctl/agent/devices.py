@@ -1,0 +1,62 @@
+"""Confirming that JAX sees the TPU, before vLLM spends minutes on loading weights to a CPU."""
+
+import json
+import time
+
+from . import servers
+from .protocol import AgentError, Json, StepSpec
+from .runtime import Runtime
+from .worker import Worker, require_success
+
+_REPORT = "tpuctl-devices "
+_PROBE = f"""\
+import importlib.metadata as metadata, json
+import jax
+
+report = {{"devices": [[d.platform, d.device_kind] for d in jax.local_devices()], "versions": {{}}}}
+for package in ("vllm-tpu", "vllm", "tpu-inference", "jax", "libtpu"):
+    try:
+        report["versions"][package] = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        pass
+if all(platform == "tpu" for platform, _ in report["devices"]):
+    try:
+        from vllm.platforms import current_platform
+        report["name"] = current_platform.get_device_name()
+    except Exception as error:
+        print("vLLM gave no device name:", repr(error))
+print({_REPORT!r} + json.dumps(report), flush=True)
+"""
+_BUSY = ("already in use", "Device or resource busy", "libtpu_lockfile")
+_HINT = "Check that tpu.runtime_version suits the TPU's generation, and that env sets no JAX_PLATFORMS."
+
+
+def check(worker: Worker, step: StepSpec) -> Json:
+    servers.stop_all(worker.layout)  # one process at a time can hold the chips
+    worker.progress("asking JAX")
+    report = _probe(worker, Runtime.made_by(worker, step["uses"]))
+    devices, expected = report["devices"], step["params"]["count"]
+    others = sorted({platform for platform, _ in devices if platform != "tpu"})
+    if others or not devices:
+        raise AgentError(f"JAX sees no TPU, only: {', '.join(others) or 'nothing'}.", _HINT)
+    if expected and len(devices) != expected:
+        raise AgentError(f"JAX sees {len(devices)} TPU devices, and this type has {expected}.", _HINT)
+    versions = "".join(f", {package} {version}" for package, version in report["versions"].items())
+    return {**report, "summary": f"{len(devices)} x {report.get('name') or devices[0][1]}{versions}"}
+
+
+def _probe(worker: Worker, runtime: Runtime) -> Json:
+    script = worker.task.folder / "probe.py"
+    script.write_text(_PROBE)
+    for tries_left in reversed(range(4)):
+        lines: list[str] = []
+        status = runtime.run(["python3", str(script)], {"TPU_LOG_DIR": "disabled"}, on_line=lines.append)
+        # A server that has just stopped takes a moment to let the chips go.
+        if not (tries_left and any(sign in line for line in lines for sign in _BUSY)):
+            break
+        time.sleep(5)
+    reports = [line.partition(_REPORT)[2] for line in lines if _REPORT in line]
+    if not reports:
+        require_success("The device check", status or 1, _HINT)
+    report: Json = json.loads(reports[-1])
+    return report

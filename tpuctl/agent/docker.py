@@ -1,0 +1,80 @@
+"""The Docker engine on the VM."""
+
+import functools
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+
+from .layout import Layout
+from .machine import as_root, succeeds
+from .protocol import AgentError, DockerOptions, Json
+from .tasks import Task
+
+# Values given to Docker show in `docker inspect`, so the container reads its environment from a file.
+_LOAD_ENV = '. "$0" && exec "$@"'
+
+
+@functools.cache
+def command() -> tuple[str, ...]:
+    """How this user reaches the engine. The login user of a TPU VM is not in the docker group."""
+    if not shutil.which("docker"):
+        raise AgentError("Docker is not installed on the VM.", "Use install.method: pip.")
+    for argv in (["docker"], as_root(["docker"])):
+        if argv and succeeds([*argv, "version"]):
+            return tuple(argv)
+    raise AgentError(
+        "The VM's Docker engine does not answer, with or without sudo.",
+        "Look with: tpuctl ssh -- sudo docker version",
+        kind="engine_down",
+    )
+
+
+def wait_for_engine(seconds: float) -> None:
+    """SSH can be up before Docker is."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            command()
+            return
+        except AgentError as error:
+            if error.kind != "engine_down" or time.monotonic() > deadline:
+                raise
+        time.sleep(2)
+
+
+def inspect_image(reference: str) -> Json | None:
+    found = subprocess.run([*command(), "image", "inspect", reference], capture_output=True)
+    return None if found.returncode else json.loads(found.stdout)[0]
+
+
+def container_of(task: Task) -> str:
+    return f"tpuctl-{task.layout.deployment}-{task.group}-{task.name}"
+
+
+def remove_container(name: str) -> None:
+    succeeds([*command(), "stop", "-t", "15", name])
+    succeeds([*command(), "rm", "--force", name])
+
+
+def run_argv(
+    layout: Layout,
+    name: str,
+    image: str,
+    options: DockerOptions,
+    paths: Sequence[str],
+    env_file: str,
+    argv: Sequence[str],
+) -> list[str]:
+    """The arguments of `docker` that run `argv` with the chips, on the VM's own network."""
+    run = ["run", "--name", name, "--privileged", "--network", "host"]
+    run += ["--log-driver", "none"]  # the output goes to our capped log, and not to Docker's as well
+    run += ["--shm-size", options["shm_size"] or "16gb"]
+    taken = {mount.split(":")[1].rstrip("/") for mount in options["mounts"]}
+    ours = [f"{folder}:{folder}" for folder in (layout.root, layout.models)]
+    ours += [f"{path}:{path}:ro" for path in paths if path not in taken]
+    for mount in [*ours, *options["mounts"]]:
+        run += ["--volume", mount]
+    run += ["--workdir", str(layout.work), *options["args"]]
+    return [*run, "--entrypoint", "/bin/sh", image, "-c", _LOAD_ENV, env_file, *argv]

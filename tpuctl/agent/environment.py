@@ -1,0 +1,111 @@
+"""A fresh Python environment, made by uv. The TPU images have Python 3.10 and vllm-tpu needs 3.12."""
+
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .machine import as_root, succeeds
+from .protocol import AgentError, Json, StepSpec
+from .runtime import Runtime
+from .tasks import Task
+from .worker import Worker, require_success
+
+UV = "uv==0.13.15"
+_FOR_INSTALLERS = ("UV_", "PIP_", "GIT_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_NETWORK_TROUBLE = ("Failed to fetch", "Failed to download", "error sending request", "timed out")
+_TRIES = 3
+
+
+def installer_env(worker: Worker) -> dict[str, str]:
+    """The part of the recipe's env and secrets that configures installers."""
+    chosen = {key: value for key, value in worker.env.items() if key.upper().startswith(_FOR_INSTALLERS)}
+    return {"UV_NO_PROGRESS": "1", "UV_HTTP_TIMEOUT": "300", "GIT_TERMINAL_PROMPT": "0", **chosen}
+
+
+def find_links_args(step: StepSpec) -> list[str]:
+    return [word for link in step["params"]["find_links"] for word in ("--find-links", link)]
+
+
+class Environment:
+    def __init__(self, worker: Worker, step: StepSpec) -> None:
+        self._worker = worker
+        self._step = step
+        self._env = installer_env(worker)
+        self._uv = str(self._get_uv())
+        # A folder for each install, so that a server keeps running until its successor is complete.
+        self.folder = worker.layout.root / "envs" / worker.task.state()["fingerprint"]
+        self._venv = self.folder / "venv"
+        self._python = ["--python", str(self._venv / "bin" / "python")]
+
+    def create(self) -> None:
+        self._remove_unused()
+        version = self._step["params"]["python"]
+        self._worker.progress(f"Python {version}")
+        self._run(
+            f"Getting Python {version}", ["venv", "--clear", "--seed", "--python", version, str(self._venv)]
+        )
+
+    def install(self, what: str, requirements: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        self._worker.progress(what)
+        options = [*self._python, "--compile-bytecode", *find_links_args(self._step)]
+        self._run(f"Installing {what}", ["pip", "install", *options, *requirements], env)
+
+    def is_consistent(self) -> bool:
+        self._worker.progress("checking dependencies")
+        return self._worker.run([self._uv, "pip", "check", *self._python], self._env) == 0
+
+    def finish(self, summary: str) -> Json:
+        frozen = self._worker.check(
+            "Listing packages", [self._uv, "pip", "freeze", "--quiet", *self._python], self._env
+        )
+        frozen = [self._worker.redact(line) for line in frozen]  # a URL may hold a password
+        self._worker.layout.frozen.write_text("".join(f"{line}\n" for line in frozen))
+        return {
+            "runtime": Runtime(self._worker, venv=str(self._venv)).to_json(),
+            "made": [str(self._venv / "bin" / "python")],
+            "summary": f"{summary}, {len(frozen)} packages",
+        }
+
+    def _run(self, what: str, args: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            lines: list[str] = []
+            status = self._worker.run([self._uv, *args], {**self._env, **(env or {})}, on_line=lines.append)
+            passing = any(sign in line for line in lines[-20:] for sign in _NETWORK_TROUBLE)
+            if not (status and passing and tries_left):
+                break
+            time.sleep(5)
+        require_success(what, status)
+
+    def _get_uv(self) -> Path:
+        target = self._worker.layout.root.parent / "tools" / UV.replace("==", "-")
+        if not succeeds([str(target / "bin" / "uv"), "--version"]):
+            self._worker.progress("uv")
+            self._get_pip()
+            pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--upgrade"]
+            require_success(
+                "Installing uv",
+                self._worker.run([*pip, "--only-binary", ":all:", "--target", str(target), UV], self._env),
+                "Check that the VM can reach the package index.",
+            )
+        return target / "bin" / "uv"
+
+    def _get_pip(self) -> None:
+        if succeeds([sys.executable, "-m", "pip", "--version"]):
+            return
+        apt = as_root(["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=900"])
+        if not apt:
+            raise AgentError("The VM's Python has no pip, and there is no sudo to install it with.")
+        for _ in range(30):  # `update` does not wait for the lock that unattended-upgrades holds at boot
+            if self._worker.run([*apt, "update"]) == 0:
+                break
+            time.sleep(10)
+        self._worker.check("Installing pip", [*apt, "install", "-y", "python3-pip"])
+
+    def _remove_unused(self) -> None:
+        servers = Task.all(self._worker.layout, "servers")
+        in_use = {server.state().get("result", {}).get("venv") for server in servers if server.alive()}
+        for folder in self.folder.parent.glob("*"):
+            if str(folder / "venv") not in in_use:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,61 @@
+"""install.method: docker"""
+
+import re
+import time
+
+from . import docker
+from .environment import find_links_args
+from .protocol import AgentError, Json, StepSpec
+from .runtime import Runtime
+from .worker import Worker, require_success
+
+_FINAL = re.compile("manifest unknown|not found|denied|unauthorized|invalid reference|no space left", re.I)
+_TRIES = 3
+
+
+def pull(worker: Worker, step: StepSpec) -> Json:
+    named = step["params"]["image"]
+    reference = step["hints"].get("digest") or named
+    docker.wait_for_engine(120)
+    image = docker.inspect_image(reference) or _pull(worker, reference)
+    repository = re.sub(r"(:[^/:@]+)?(@.*)?$", "", named, count=1).removeprefix("docker.io/")
+    # An image that was built on the VM has no digest.
+    digest = next((d for d in image.get("RepoDigests") or [] if d.startswith(f"{repository}@")), None)
+    return {
+        "runtime": Runtime(worker, image=image["Id"]).to_json(),
+        "digest": digest,
+        "summary": f"{named} ({(digest or image['Id']).rpartition(':')[2][:12]})",
+    }
+
+
+def add_packages(worker: Worker, step: StepSpec) -> Json:
+    runtime = Runtime.made_by(worker, step["uses"])
+    packages = step["params"]["packages"]
+    pip = ["python3", "-m", "pip", "install", "--no-cache-dir", *find_links_args(step), *packages]
+    require_success("Installing install.packages", runtime.run(pip, keep_changes=True))
+    return {"runtime": runtime.to_json(), "summary": ", ".join(packages)}
+
+
+def _pull(worker: Worker, reference: str) -> Json:
+    layers: dict[str, bool] = {}
+    last = ""
+
+    def watch(line: str) -> None:
+        nonlocal last
+        last = line
+        if match := re.match(r"([0-9a-f]{12}): (.*)", line):
+            layers[match[1]] = match[2] in ("Pull complete", "Already exists")
+            worker.progress(f"pulling {reference}: {sum(layers.values())} of {len(layers)} layers")
+
+    worker.progress(f"pulling {reference}")
+    for tries_left in reversed(range(_TRIES)):
+        worker.run([*docker.command(), "pull", reference], on_line=watch)
+        if image := docker.inspect_image(reference):
+            return image
+        if _FINAL.search(last) or not tries_left:
+            break
+        time.sleep(5)
+    raise AgentError(
+        f"Cannot pull {reference}: {last}",
+        "Check install.image. For a private registry, run `sudo docker login` in install.setup.host.",
+    )

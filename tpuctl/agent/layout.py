@@ -1,0 +1,64 @@
+"""Where a deployment's things are on the VM, and how they are read and written."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .protocol import VERSION, AgentError
+
+
+class Layout:
+    def __init__(self, deployment: str) -> None:
+        self.deployment = deployment
+        self.root = Path.home() / ".tpuctl" / deployment
+        self.models = self.root.parent / "models"
+        self.work = self.root / "work"  # the current folder of set-up scripts and servers
+        self.uploads = self.root / "uploads"
+        self.secrets = self.root / "secrets.json"
+        self.surroundings = self.root / "surroundings.json"
+        self.recipe = self.root / "recipe.json"
+        self.frozen = self.root / "requirements.txt"
+
+    def prepare(self) -> None:
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.work, self.models):
+            folder.mkdir(exist_ok=True)
+        written_by = read_json(self.root / "protocol.json", 0)
+        if written_by > VERSION:
+            raise AgentError("A newer tpuctl set this VM up.", "Upgrade tpuctl on this machine.")
+        if written_by < VERSION:
+            write_json(self.root / "protocol.json", VERSION)
+
+
+def read_json(path: Path, default: Any) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):  # a power cut can leave an empty file
+        return default
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step. It is never readable by others, not even for a moment."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_private(path, json.dumps(value))
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[int]:
+    """Hold a lock that ends with the last process that has the yielded descriptor."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield file.fileno()

@@ -1,0 +1,127 @@
+"""The agent's entry point: `agent.pyz OPERATION DEPLOYMENT`, with the request on stdin."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import sys
+from collections.abc import Callable
+
+from . import machine, secrets, servers, steps
+from .layout import Layout, locked, read_json, write_json
+from .logs import LogReader
+from .protocol import MARKER, VERSION, AgentError, Json
+from .tasks import Task
+from .worker import Worker
+
+
+def _reply(reply: Json) -> None:
+    _output(MARKER + json.dumps(reply).encode() + b"\n")
+
+
+def _output(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def _status(layout: Layout, request: Json) -> Json:
+    return {
+        "root": str(layout.root),
+        "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
+        "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
+    }
+
+
+def _uploads(layout: Layout, request: Json) -> Json:
+    """Where to send the recipe's files, or None if the VM has them."""
+    if "files" not in steps.stale(layout, request["steps"]):
+        return {"folder": None}
+    Task(layout, "steps", "files").stop()
+    shutil.rmtree(layout.uploads, ignore_errors=True)
+    layout.uploads.mkdir()
+    return {"folder": str(layout.uploads)}
+
+
+def _apply(layout: Layout, request: Json) -> Json:
+    machine.outlive_logout()
+    secrets.update(layout, request["secret_names"], request["secret_values"])
+    for path, value in ((layout.surroundings, request["surroundings"]), (layout.recipe, request["recipe"])):
+        if read_json(path, None) != value:
+            write_json(path, value)
+    return {"started": steps.apply(layout, request["steps"])}
+
+
+def _serve(layout: Layout, request: Json) -> Json:
+    return {"started": servers.ensure(layout, request["servers"], request["restart"])}
+
+
+def _stop(layout: Layout, request: Json) -> Json:
+    servers.stop_all(layout)
+    return {}
+
+
+def _request(layout: Layout, request: Json) -> Json:
+    server = Task(layout, "servers", request["server"])
+    return servers.request(server, request["path"], request["body"], request["timeout"])
+
+
+def _frozen(layout: Layout, request: Json) -> Json:
+    return {"text": layout.frozen.read_text() if layout.frozen.exists() else None}
+
+
+def _logs(layout: Layout, request: Json) -> None:
+    reader = LogReader(Task(layout, request["group"], request["name"]).log)
+    _reply({})
+    _output(reader.tail(request["tail"]))
+    # Stdin becomes readable when the caller hangs up.
+    while request["follow"] and not select.select([0], [], [], 0.2)[0]:
+        _output(reader.more())
+
+
+def _tunnel(layout: Layout, request: Json) -> None:
+    from .mux import LinkLost, Multiplexer
+
+    machine.allow_many_files()
+    _reply({})
+    with contextlib.suppress(LinkLost):
+        Multiplexer(0, 1, patience=120, port=request["port"]).run()
+
+
+_OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
+    "status": _status,
+    "uploads": _uploads,
+    "apply": _apply,
+    "serve": _serve,
+    "stop": _stop,
+    "request": _request,
+    "frozen": _frozen,
+    "logs": _logs,
+    "tunnel": _tunnel,
+}
+_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop")
+
+
+def main() -> None:
+    operation, deployment, *rest = sys.argv[1:]
+    layout = Layout(deployment)
+    if operation == "task":
+        is_step = rest[0] == "steps"
+        task = Task(layout, "steps" if is_step else "servers", rest[1])
+        Worker(task).work(steps.perform if is_step else servers.supervise)
+        os._exit(0)  # without waiting for download threads that are stuck on the network
+    try:
+        request = json.loads(sys.stdin.buffer.readline())
+        if request["protocol"] != VERSION:
+            raise AgentError(f"The agent speaks protocol {VERSION}, not {request['protocol']}.")
+        layout.prepare()
+        with locked(layout.root / "lock") if operation in _ONE_AT_A_TIME else contextlib.nullcontext():
+            reply = _OPERATIONS[operation](layout, request)
+    except AgentError as error:
+        reply = {"error": error.to_json()}
+    except BrokenPipeError:
+        return
+    except OSError as error:
+        reply = {"error": AgentError(f"On the VM: {error}.").to_json()}
+    if reply is not None:
+        _reply(reply)

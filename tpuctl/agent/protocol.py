@@ -1,0 +1,85 @@
+"""What tpuctl and the agent say to each other.
+
+A request is one line of JSON on stdin. The reply is one line of JSON on stdout after `MARKER`, since a
+login shell may print things first. `logs` and `tunnel` go on streaming after their reply.
+"""
+
+import hashlib
+import json
+from typing import Any, Literal, TypedDict
+
+VERSION = 1
+MARKER = b"\x1etpuctl-agent "
+
+Json = dict[str, Any]
+
+
+class AgentError(Exception):
+    """An expected failure. `kind` lets tpuctl choose the exit code."""
+
+    def __init__(self, message: str, hint: str | None = None, kind: str = "install") -> None:
+        super().__init__(message)
+        self.hint = hint
+        self.kind = kind
+
+    def to_json(self) -> "Failure":
+        return {"message": str(self), "hint": self.hint, "kind": self.kind}
+
+
+class Failure(TypedDict):
+    message: str
+    hint: str | None
+    kind: str
+
+
+class DockerOptions(TypedDict):
+    shm_size: str | None
+    mounts: list[str]
+    args: list[str]
+
+
+class Surroundings(TypedDict):
+    """How commands run. A change restarts the servers and redoes no step."""
+
+    env: dict[str, str]
+    docker: DockerOptions
+
+
+class StepSpec(TypedDict):
+    name: str
+    kind: str
+    params: Json  # the step is redone when these change
+    hints: Json  # these only matter once it runs: pinned versions, mirrors
+    uses: list[str]  # earlier steps; this one is redone with them
+    after: list[str]  # earlier steps that only have to finish first
+
+
+class ServerSpec(TypedDict):
+    name: str
+    argv: list[str]
+    env: dict[str, str]
+    port: int
+    health_path: str
+    phases: list[list[str]]  # [name, pattern that a log line matches], in the order they are passed
+    uses: list[str]
+    paths: list[str]  # folders of the VM that a container must see
+
+
+# lost: its process is gone and left no outcome. blocked: a step that it waited for did not finish.
+TaskStatus = Literal["absent", "running", "done", "failed", "stopped", "lost", "blocked"]
+
+
+class TaskState(TypedDict, total=False):
+    status: TaskStatus
+    run: str  # new at each start
+    fingerprint: str
+    pid: int
+    waiting: bool
+    detail: str
+    result: Json
+    error: Failure
+    healthy: bool
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,74 @@
+"""Running a command where vLLM is installed: in a container, in an environment, or on the VM's PATH."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from . import docker
+from .layout import write_private
+from .protocol import Json
+from .tasks import Task
+from .worker import OnLine, Worker
+
+
+@dataclass
+class Runtime:
+    worker: Worker
+    image: str | None = None
+    venv: str | None = None
+
+    @classmethod
+    def made_by(cls, worker: Worker, steps: Sequence[str]) -> "Runtime":
+        """The runtime that the last of these steps to make one has left."""
+        results = [Task(worker.layout, "steps", name).state().get("result", {}) for name in steps]
+        made: Json = next((result["runtime"] for result in reversed(results) if "runtime" in result), {})
+        return cls(worker, made.get("image"), made.get("venv"))
+
+    def to_json(self) -> Json:
+        return {"image": self.image, "venv": self.venv}
+
+    def run(
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        *,
+        paths: Sequence[str] = (),
+        on_line: OnLine | None = None,
+        keep_changes: bool = False,
+    ) -> int:
+        """Run with the recipe's env and secrets over `env`. `keep_changes` commits a container's result."""
+        env = {**(env or {}), **self.worker.env}
+        if self.image:
+            return self._run_in_container(self.image, argv, env, paths, on_line, keep_changes)
+        if self.venv:
+            path = env.get("PATH") or os.environ.get("PATH", os.defpath)
+            env |= {"VIRTUAL_ENV": self.venv, "PATH": f"{self.venv}/bin:{path}"}
+        return self.worker.run(argv, env, on_line=on_line, keep_children=keep_changes)
+
+    def _run_in_container(
+        self,
+        image: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        paths: Sequence[str],
+        on_line: OnLine | None,
+        keep_changes: bool,
+    ) -> int:
+        worker = self.worker
+        name = docker.container_of(worker.task)
+        env_file = worker.task.folder / "env.sh"
+        options = worker.surroundings["docker"]
+        run = docker.run_argv(worker.layout, name, image, options, paths, str(env_file), argv)
+        docker.remove_container(name)
+        try:
+            write_private(
+                env_file, "".join(f"export {key}={shlex.quote(value)}\n" for key, value in env.items())
+            )
+            status = worker.run([*docker.command(), *run], on_line=on_line)
+            if keep_changes and status == 0:
+                self.image = worker.check("docker commit", [*docker.command(), "commit", name])[-1].strip()
+            return status
+        finally:
+            docker.remove_container(name)
+            env_file.unlink(missing_ok=True)

@@ -1,0 +1,32 @@
+"""The deployment's secrets: one 0600 file, and keeping its values out of everything else."""
+
+from collections.abc import Iterable
+
+from .layout import Layout, read_json, write_json
+
+_SHORTEST_REDACTED = 4  # hiding every "1" in a log would hide the log
+
+
+def load(layout: Layout) -> dict[str, str]:
+    values: dict[str, str] = read_json(layout.secrets, {})
+    return values
+
+
+def update(layout: Layout, names: list[str], values: dict[str, str]) -> None:
+    """Keep exactly `names`. One that the caller has no value for keeps the value it has here."""
+    held = load(layout)
+    wanted = {name: value for name, value in {**held, **values}.items() if name in names}
+    if wanted != held:
+        write_json(layout.secrets, wanted)
+
+
+class Redactor:
+    def __init__(self, values: Iterable[str]) -> None:
+        # Logs are handled by the line, so a value of several lines is hidden by the line.
+        parts = {line.strip() for value in values for line in value.splitlines()}
+        self._parts = sorted((p for p in parts if len(p) >= _SHORTEST_REDACTED), key=len, reverse=True)
+
+    def __call__(self, text: str) -> str:
+        for part in self._parts:
+            text = text.replace(part, "***")
+        return text

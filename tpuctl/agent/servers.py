@@ -1,0 +1,115 @@
+"""Starting, supervising, probing and stopping the model servers."""
+
+import contextlib
+import http.client
+import json
+import re
+import shutil
+import socket
+import time
+
+from . import docker, secrets
+from .layout import Layout, read_json
+from .machine import allow_many_files
+from .protocol import AgentError, Json, ServerSpec, TaskState, fingerprint
+from .runtime import Runtime
+from .tasks import Task
+from .worker import Worker, describe_exit
+
+_HEALTH_SECONDS = 5
+
+
+def ensure(layout: Layout, specs: list[ServerSpec], restart: bool) -> list[str]:
+    """Run exactly these servers, and return the names of those that had to be started."""
+    for task in Task.all(layout, "servers"):
+        if task.name not in [spec["name"] for spec in specs]:
+            _stop(task)
+            shutil.rmtree(task.folder)
+    started = []
+    for spec in specs:
+        task = Task(layout, "servers", spec["name"])
+        runs = [Task(layout, "steps", name).state().get("run") for name in spec["uses"]]
+        wanted = fingerprint(spec, runs, read_json(layout.surroundings, None), _secrets_version(layout))
+        state = task.state()
+        if restart or state["status"] != "running" or state["fingerprint"] != wanted:
+            _stop(task)
+            task.start(spec, wanted)
+            started.append(task.name)
+    return started
+
+
+def stop_all(layout: Layout) -> None:
+    for task in Task.all(layout, "servers"):
+        _stop(task)
+
+
+def _secrets_version(layout: Layout) -> list[int]:
+    """Changes with the secrets and tells nothing about them: the file is replaced only when they change."""
+    stat = layout.secrets.stat() if layout.secrets.exists() else None
+    return [stat.st_ino, stat.st_mtime_ns] if stat else []
+
+
+def _stop(task: Task) -> None:
+    task.stop()
+    if task.state().get("result", {}).get("image"):  # a container survives a supervisor that was killed
+        docker.remove_container(docker.container_of(task))
+
+
+def supervise(worker: Worker) -> Json:
+    spec: ServerSpec = worker.task.spec()
+    runtime = Runtime.made_by(worker, spec["uses"])
+    worker.task.update({"result": runtime.to_json()})
+    allow_many_files()
+    _require_free(spec["port"])
+    worker.progress("starting")
+    ahead = [(name, re.compile(pattern)) for name, pattern in spec["phases"]]
+
+    def watch(line: str) -> None:
+        for index, (name, pattern) in enumerate(ahead):
+            if pattern.search(line):
+                worker.progress(name)
+                del ahead[: index + 1]
+                return
+
+    status = runtime.run(spec["argv"], spec["env"], paths=spec["paths"], on_line=watch)
+    # Status 0 is a failure too: vLLM exits that way when its engine dies.
+    raise AgentError(f"The server {describe_exit(status)}.", kind="server")
+
+
+def _require_free(port: int) -> None:
+    """Whatever holds the port would answer the health check in the server's place."""
+    for _ in range(20):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)):
+                return
+        time.sleep(0.1)
+    raise AgentError(f"Port {port} on the VM is in use.", "Choose another with serve.port.", kind="server")
+
+
+def state_of(task: Task) -> TaskState:
+    state = task.state()
+    state["healthy"] = False
+    # Until the port has been found free, an answer on it may come from something else.
+    if state["status"] == "running" and not state.get("waiting"):
+        with contextlib.suppress(AgentError):
+            state["healthy"] = (
+                request(task, task.spec()["health_path"], None, _HEALTH_SECONDS)["status"] == 200
+            )
+    return state
+
+
+def request(task: Task, path: str, body: Json | None, timeout: float) -> Json:
+    held = secrets.load(task.layout)
+    headers = {"Content-Type": "application/json"}
+    if key := held.get("VLLM_API_KEY"):
+        headers["Authorization"] = f"Bearer {key}"
+    connection = http.client.HTTPConnection("127.0.0.1", task.spec()["port"], timeout=timeout)
+    try:
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
+        response = connection.getresponse()
+        text = response.read(1 << 20).decode(errors="replace")
+        return {"status": response.status, "text": secrets.Redactor(held.values())(text)}
+    except (OSError, http.client.HTTPException) as error:
+        raise AgentError(f"The server did not answer {path}: {error}.", kind="server") from None
+    finally:
+        connection.close()

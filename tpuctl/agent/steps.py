@@ -1,0 +1,84 @@
+"""Bringing the VM to a plan: each step that is missing runs as its own task, beside the others."""
+
+import importlib
+import shutil
+import time
+from pathlib import Path
+
+from . import docker
+from .layout import Layout
+from .protocol import AgentError, Json, StepSpec, TaskState, fingerprint
+from .tasks import Task
+from .worker import Worker
+
+# A kind's module is imported only by the task that runs it, which keeps every status poll quick.
+_KINDS = {
+    "files": ("setup", "place_files"),
+    "host_script": ("setup", "run_host_script"),
+    "runtime_script": ("setup", "run_runtime_script"),
+    "none": ("setup", "use_host"),
+    "pip": ("install_pip", "install"),
+    "source": ("install_source", "install"),
+    "docker": ("install_docker", "pull"),
+    "docker_packages": ("install_docker", "add_packages"),
+    "devices": ("devices", "check"),
+    "hub_weights": ("weights", "download"),
+    "local_weights": ("weights", "find"),
+}
+
+
+def stale(layout: Layout, steps: list[StepSpec]) -> dict[str, str]:
+    """The steps that must be started, each with the fingerprint that it should have."""
+    wanted: dict[str, str] = {}
+    due: dict[str, str] = {}
+    for step in steps:
+        name = step["name"]
+        wanted[name] = fingerprint(step["kind"], step["params"], [wanted[used] for used in step["uses"]])
+        state = Task(layout, "steps", name).state()
+        same = state.get("fingerprint") == wanted[name] and not any(used in due for used in step["uses"])
+        if not (same and (state["status"] == "running" or _still_holds(state))):
+            due[name] = wanted[name]
+    return due
+
+
+def apply(layout: Layout, steps: list[StepSpec]) -> list[str]:
+    """Start what is missing, and return the names of the steps that were started."""
+    for step in steps:
+        if step["kind"] not in _KINDS:
+            raise AgentError(f"This agent has no step of kind {step['kind']}.")
+    due = stale(layout, steps)
+    planned = {step["name"] for step in steps}
+    for task in Task.all(layout, "steps"):
+        if task.name in due or task.name not in planned:
+            task.stop()  # all of them first: none may go on with what another is about to replace
+        if task.name not in planned:
+            shutil.rmtree(task.folder)
+    for step in steps:
+        if step["name"] in due:
+            Task(layout, "steps", step["name"]).start(step, due[step["name"]])
+    return list(due)
+
+
+def perform(worker: Worker) -> Json | None:
+    step: StepSpec = worker.task.spec()
+    for name in [*step["uses"], *step["after"]]:
+        earlier = Task(worker.layout, "steps", name)
+        while (status := earlier.state()["status"]) == "running":
+            time.sleep(0.05)
+        if status != "done":
+            return None
+    worker.progress("")
+    module, function = _KINDS[step["kind"]]
+    result: Json = getattr(importlib.import_module(f"{__package__}.{module}"), function)(worker, step)
+    return result
+
+
+def _still_holds(state: TaskState) -> bool:
+    """A reboot empties a tmpfs, and people delete things."""
+    if state["status"] != "done":
+        return False
+    result = state["result"]
+    image = result.get("runtime", {}).get("image")
+    if image and not docker.inspect_image(image):
+        return False
+    return all(Path(path).exists() for path in result.get("made", []))

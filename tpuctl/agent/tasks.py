@@ -1,0 +1,107 @@
+"""A task is a step or a server: a process that outlives the SSH connection, with a state and a log.
+
+It holds a file lock for as long as it lives, so a reboot or a reused process id cannot pass for it.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import time
+from typing import Any, Literal
+
+from . import logs
+from .layout import Layout, locked, read_json, write_json
+from .protocol import TaskState
+
+Group = Literal["steps", "servers"]
+_STOP_SECONDS = 45
+
+
+class Task:
+    def __init__(self, layout: Layout, group: Group, name: str) -> None:
+        self.layout = layout
+        self.group = group
+        self.name = name
+        self.folder = layout.root / group / name
+        self.log = self.folder / "output.log"
+        self._lock = self.folder / "lock"
+        self._state = self.folder / "state.json"
+        self._asked_to_stop = self.folder / "stop"
+
+    @classmethod
+    def all(cls, layout: Layout, group: Group) -> list["Task"]:
+        return [cls(layout, group, folder.name) for folder in sorted((layout.root / group).glob("*"))]
+
+    def spec(self) -> Any:
+        return read_json(self.folder / "spec.json", None)
+
+    def alive(self) -> bool:
+        try:
+            with self._lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def state(self) -> TaskState:
+        alive = self.alive()
+        state: TaskState = read_json(self._state, {"status": "absent"})
+        if state["status"] in ("absent", "done"):
+            return state
+        if self._asked_to_stop.exists():
+            state["status"] = "stopped"
+        elif state["status"] == "running" and not alive and not self.alive():
+            state["status"] = "lost"
+        return state
+
+    def update(self, changes: TaskState) -> None:
+        """Only the task's own process calls this."""
+        write_json(self._state, {**read_json(self._state, {}), **changes})
+
+    def start(self, spec: object, fingerprint: str) -> None:
+        self.stop()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self._lock) as lock, (self.folder / "crash.log").open("wb") as crashes:
+            logs.begin_anew(self.log)
+            write_json(self.folder / "spec.json", spec)
+            run = os.urandom(6).hex()
+            write_json(
+                self._state, {"status": "running", "waiting": True, "run": run, "fingerprint": fingerprint}
+            )
+            self._asked_to_stop.unlink(missing_ok=True)
+            subprocess.Popen(
+                [
+                    sys.executable,
+                    os.path.abspath(sys.argv[0]),
+                    "task",
+                    self.layout.deployment,
+                    self.group,
+                    self.name,
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=crashes,
+                stderr=crashes,
+                cwd=self.layout.root,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+
+    def stop(self) -> None:
+        if not self.folder.exists():
+            return
+        self._asked_to_stop.touch()
+        deadline = time.monotonic() + _STOP_SECONDS
+        sent = None
+        while self.alive():
+            due = signal.SIGTERM if time.monotonic() < deadline else signal.SIGKILL
+            pid = read_json(self._state, {}).get("pid")
+            if pid and sent != due:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, due)
+                sent = due
+            time.sleep(0.05)

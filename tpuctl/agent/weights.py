@@ -1,0 +1,115 @@
+"""The step that puts a model's files on the VM, at one commit."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from . import download as downloads
+from .hub import Hub, RemoteFile
+from .layout import locked, read_json
+from .machine import as_root, available_memory, succeeds
+from .protocol import AgentError, Json, StepSpec
+from .tasks import Task
+from .worker import Worker
+
+GIB = 1 << 30
+_INDEX = "model.safetensors.index.json"
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".ot", ".onnx", ".tflite")
+_LARGEST_SIDE_FILE = 200 << 20
+_ROOM_FOR_INSTALL = 35 * GIB  # an image or an environment that is still arriving
+_ROOM_FOR_CACHES = 10 * GIB
+
+
+def download(worker: Worker, step: StepSpec) -> Json:
+    params, hints = step["params"], step["hints"]
+    endpoint = worker.env.get("HF_ENDPOINT") or hints["endpoint"]
+    hub = Hub(endpoint, params["repo"], worker.env.get("HF_TOKEN"))
+    commit = hints.get("commit") or hub.commit(params["revision"] or "main")
+    files = choose_files(hub.files(commit), params["format"], lambda: hub.read_json(commit, _INDEX))
+    total = sum(file.size for file in files)
+    # The JAX loader reads every .safetensors in a folder, so two formats cannot share one.
+    variant = "" if params["format"] == "auto" else f"-{params['format']}"
+    folder = worker.layout.models / f"{params['repo'].replace('/', '--')}-{commit[:12]}{variant}"
+    folder.mkdir(exist_ok=True)
+    with locked(folder.with_name(f"{folder.name}.lock")):
+        _make_room(worker, folder, total)
+        worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
+        downloads.fetch(hub, commit, files, folder, lambda done: worker.progress(_fraction(done, total)))
+    place = " in memory" if os.path.ismount(folder) else ""
+    return {
+        **_describe(folder),
+        "commit": commit,
+        "made": [str(folder / file.path) for file in files],
+        "summary": f"{params['repo']}@{commit[:8]}, {_size(total)}{place}",
+    }
+
+
+def find(worker: Worker, step: StepSpec) -> Json:
+    path = Path(step["params"]["path"])
+    if not path.exists():
+        raise AgentError(
+            f"There is no {path} on the VM.", "Put it there with install.files or install.setup.host."
+        )
+    return {**_describe(path), "made": [str(path)], "summary": str(path)}
+
+
+def choose_files(
+    files: list[RemoteFile], load_format: str, read_index: Callable[[], Json]
+) -> list[RemoteFile]:
+    """One copy of the weights, and the small files beside them. Many repositories hold several copies."""
+    files = [f for f in files if not f.path.startswith("/") and ".." not in PurePosixPath(f.path).parts]
+    top = [file for file in files if "/" not in file.path]
+    safetensors = [file for file in top if file.path.endswith(".safetensors")]
+    consolidated = [file for file in safetensors if file.path.startswith("consolidated")]
+    if load_format == "mistral" and consolidated:
+        weights = consolidated
+    elif safetensors and any(file.path == _INDEX for file in top):
+        listed = set(read_index()["weight_map"].values())
+        weights = [file for file in files if file.path in listed] or safetensors
+    else:
+        weights = [file for file in safetensors if file not in consolidated] or consolidated
+    weights = weights or [file for file in top if file.path.endswith((".bin", ".pt"))]
+    if not weights:
+        raise AgentError("The model has no .safetensors or .bin weights.", "Check serve.model.")
+    side = [file for file in files if not file.path.endswith(_WEIGHTS) and file.size <= _LARGEST_SIDE_FILE]
+    return [*side, *weights]
+
+
+def _describe(path: Path) -> Json:
+    is_folder = path.is_dir()
+    files = [file for file in path.iterdir() if file.name.endswith(_WEIGHTS)] if is_folder else [path]
+    return {
+        "path": str(path),
+        "config": read_json(path / "config.json", None) if is_folder else None,
+        "weight_bytes": sum(file.stat().st_size for file in files),
+    }
+
+
+def _make_room(worker: Worker, folder: Path, total: int) -> None:
+    """Stay on the boot disk if the weights fit there, else mount a tmpfs of our own over the folder."""
+    needed = total - sum(file.stat().st_blocks * 512 for file in folder.rglob("*") if file.is_file())
+    free = shutil.disk_usage(folder).free
+    installing = Task(worker.layout, "steps", "install").state()["status"] == "running"
+    reserve = _ROOM_FOR_CACHES + (_ROOM_FOR_INSTALL if installing else 0)
+    if needed <= 0 or os.path.ismount(folder) or needed + reserve <= free:
+        return
+    size = total + GIB
+    options = f"size={size},uid={os.getuid()},gid={os.getgid()},mode=0755"
+    if size < available_memory() * 0.8 and succeeds(
+        as_root(["mount", "-t", "tmpfs", "-o", options, "tpuctl", str(folder)])
+    ):
+        return
+    if needed > free:
+        raise AgentError(
+            f"The weights need {_size(needed)}. The disk has {_size(free)} free, and memory cannot be used.",
+            f"Remove other models from {folder.parent}, or use a larger TPU, which has more memory.",
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / (1 << 20):.0f} MiB"
+
+
+def _fraction(done: int, total: int) -> str:
+    return f"download {done * 100 // max(total, 1)}% of {_size(total)}"

@@ -1,0 +1,1 @@
+"""For each kind of server: pure builders of its command line and its readiness checks."""

@@ -1,0 +1,1 @@
+"""What can be known about a deployment before a TPU is requested."""

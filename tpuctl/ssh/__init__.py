@@ -1,0 +1,1 @@
+"""Connections, keys, files and the tunnel. The only package that imports paramiko."""

@@ -1,0 +1,83 @@
+"""Calling the agent on the VM, and putting it there first if need be."""
+
+import functools
+import hashlib
+import io
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpuctl import agent
+from tpuctl.agent.protocol import MARKER, VERSION, Failure, Json
+from tpuctl.errors import InstallError, ModelAccessError, ServerError, SshError, TpuctlError
+from tpuctl.ssh.connection import Connection
+from tpuctl.ssh.process import RemoteProcess
+from tpuctl.ssh.transfer import put_bytes
+
+_ERRORS: dict[str, type[TpuctlError]] = {"server": ServerError, "model_access": ModelAccessError}
+_NO_SUCH_SCRIPT = 2
+
+
+@dataclass
+class Answer:
+    reply: Json
+    process: RemoteProcess  # still streaming, for `logs` and `tunnel`
+    streamed: bytes  # what has come after the reply so far
+
+
+@functools.cache
+def archive() -> bytes:
+    """The agent as a zip that Python can run. The same sources give the same bytes."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as zipped:
+        zipped.writestr(zipfile.ZipInfo("__main__.py"), "from tpuctl_agent.main import main\nmain()\n")
+        for source in sorted(Path(agent.__file__).parent.glob("*.py")):
+            zipped.writestr(zipfile.ZipInfo(f"tpuctl_agent/{source.name}"), source.read_bytes())
+    return data.getvalue()
+
+
+def error_from(failure: Failure) -> TpuctlError:
+    return _ERRORS.get(failure["kind"], InstallError)(failure["message"], failure["hint"])
+
+
+def ask(connection: Connection, deployment: str, operation: str, request: Json, timeout: float) -> Answer:
+    """The request travels on stdin, so no process list shows it."""
+    # Named for its content: two releases of tpuctl can work on one VM.
+    path = f".tpuctl/agent-{hashlib.sha256(archive()).hexdigest()[:12]}.pyz"
+    line = json.dumps({"protocol": VERSION, **request}).encode() + b"\n"
+    for uploaded in (False, True):
+        errors = bytearray()
+        with connection.guard(timeout):
+            process = connection.start(["python3", path, operation, deployment])
+            process.drain_errors(errors.extend)
+            process.write(line)
+            if answer := _read_answer(process):
+                return answer
+            status = process.wait()
+        if status != _NO_SUCH_SCRIPT or uploaded:
+            break
+        put_bytes(connection, archive(), path)
+    raise InstallError(
+        f"tpuctl's agent exited with status {status} on the VM.",
+        "It needs python3, version 3.10 or later.",
+        log=errors.decode(errors="replace").splitlines()[-15:],
+    )
+
+
+def _read_answer(process: RemoteProcess) -> Answer | None:
+    received = b""
+    while data := process.read():
+        received += data
+        line, complete, rest = received.partition(MARKER)[2].partition(b"\n")
+        if not complete:
+            continue
+        try:
+            reply = json.loads(line)
+        except ValueError:
+            raise SshError("The agent's reply was garbled by other output of the VM's login shell.") from None
+        if "error" in reply:
+            process.close()
+            raise error_from(reply["error"])
+        return Answer(reply, process, rest)
+    return None
