@@ -1,0 +1,1 @@
+"""Thin commands, one error handler, and rendering. Heavy imports stay inside the commands."""

@@ -1,0 +1,97 @@
+"""`chat`."""
+
+import contextlib
+import importlib
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpuctl.cli import options
+from tpuctl.cli.session import Session, session
+from tpuctl.cli.text import printable
+from tpuctl.errors import ServerError, Terminated, UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.lifecycle.chat import Conversation
+
+_BASE_MODEL = "This model has no chat template, so it continues your text instead of answering it."
+
+
+def chat(
+    name: options.Name = None,
+    message: Annotated[
+        str | None, typer.Option("--message", "-m", help="Send this, print the answer and exit.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, help="Default: the server's.")] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Talk to the model. With no -m and no terminal, the message is read from stdin."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import tunnel
+        from tpuctl.lifecycle.chat import Conversation
+        from tpuctl.lifecycle.status import summarise
+
+        if message is None:
+            run.refuse_json("a conversation; give -m TEXT")
+        deployment = run.deployment(name)
+        deployment.require_wanted()
+        if message is None and not sys.stdin.isatty():
+            message = sys.stdin.read()
+        if message is not None and not message.strip():
+            raise UsageError("The message is empty.", "Give one with -m TEXT.")
+        url = tunnel.ensure(deployment).url
+        model, record = summarise(deployment).models[0], deployment.record
+        if record.sandbox:
+            run.context.say(f"{record.effective['serve'][0]['model']} answers, on this machine's CPU.")
+        conversation = Conversation(
+            url, model, system, {"max_tokens": max_tokens, "temperature": temperature}
+        )
+        try:
+            if message is None:
+                _converse(run, conversation, model)
+            elif as_json:
+                answer = "".join(conversation.say(message))
+                run.result(
+                    {"name": record.name, "model": model, "answer": answer, "sandbox": record.sandbox}, None
+                )
+            else:
+                _stream(run, conversation, message)
+        except ServerError:
+            deployment.require_tpu()  # a preemption is the better explanation
+            raise
+
+
+def _stream(run: Session, conversation: "Conversation", message: str) -> None:
+    was_base, started = conversation.is_base_model, False
+    try:
+        for piece in conversation.say(message):
+            if not started and conversation.is_base_model and not was_base:
+                run.context.say(_BASE_MODEL)
+            started = True
+            print(printable(piece), end="", flush=True)
+    finally:
+        if started:
+            print(flush=True)
+
+
+def _converse(run: Session, conversation: "Conversation", model: str) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives input() editing and history
+    run.context.say(f"Talking to {model}. Ctrl-C cuts an answer short, and Ctrl-D leaves.")
+    while True:
+        try:
+            message = input("> ")
+        except EOFError:
+            print()
+            return
+        try:
+            if message.strip():
+                _stream(run, conversation, message)
+        except Terminated:
+            raise
+        except KeyboardInterrupt:
+            continue

@@ -1,0 +1,143 @@
+"""`tunnel`, `ssh` and `cp`."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from tpuctl.cli import options
+from tpuctl.cli.session import session
+from tpuctl.errors import UsageError
+
+OWN_FAILURE = 255
+_COMMAND = "tpuctl.command"
+
+
+class TakesCommand(TyperCommand):
+    """Keeps what follows `--` apart, which the parser would take for NAME."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.meta[_COMMAND] = args[cut + 1 :]
+        return super().parse_args(ctx, args[:cut])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- CMD...]"]
+
+
+def tunnel(
+    name: options.Name = None,
+    local_port: options.LocalPort = None,
+    foreground: Annotated[
+        bool, typer.Option("--foreground", help="Hold the tunnel here until Ctrl-C.")
+    ] = False,
+    stop: Annotated[bool, typer.Option("--stop", help="Stop the tunnel. The TPU goes on billing.")] = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Make sure that the tunnel is up, and print its URL."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import tunnel as lifecycle
+        from tpuctl.lifecycle.status import summarise
+        from tpuctl.lifecycle.tunnel_keeper import keep
+
+        if stop and (foreground or local_port):
+            raise UsageError("--stop takes no other option.")
+        if foreground:
+            run.refuse_json("--foreground")
+        deployment = run.deployment(name)
+        record = deployment.record
+        if stop:
+            run.context.say(
+                "The tunnel is stopped." if lifecycle.stop(deployment) else "There was no tunnel."
+            )
+            run.result(summarise(deployment).to_json(), None)
+            return
+        deployment.require_wanted()
+        lifecycle.remote_port(deployment)
+        if record.state != "ready":
+            run.context.warn(f"{record.name} was {record.state} when last seen, so the URL may not answer.")
+        elif record.sandbox:
+            run.context.say(f"A small stand-in model answers for {record.name}.")
+        if foreground:
+            keep(
+                deployment, lifecycle.take_over(deployment, local_port), lambda link: run.result({}, link.url)
+            )
+        link = lifecycle.ensure(deployment, local_port)
+        run.result(summarise(deployment).to_json(), link.url)
+
+
+def ssh(
+    ctx: typer.Context,
+    name: options.Name = None,
+    terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")] = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Open a shell on the VM, or run a command. Its words arrive unchanged; for pipes: -- sh -c '...'"""
+    command: list[str] = ctx.meta[_COMMAND]
+    with session(as_json, verbose, OWN_FAILURE if command else None) as run:
+        from tpuctl.lifecycle.vm import Fleet
+        from tpuctl.ssh.terminal import run_attached
+
+        if not command or terminal:
+            run.refuse_json("an interactive shell")
+        deployment = run.deployment(name)
+        if deployment.record.sandbox and sys.stderr.isatty():
+            run.context.say("The sandbox's VM is a folder on this machine, and commands run as you.")
+        with Fleet(deployment) as fleet:
+            output = sys.stderr.buffer if as_json else sys.stdout.buffer
+            with_terminal = terminal or (not command and sys.stdin.isatty())
+            status = run_attached(fleet.head.connect(), command or None, with_terminal, output)
+        if status == 127 and len(command) == 1 and " " in command[0]:
+            run.context.say("That was run as one word. For a shell line, use: tpuctl ssh -- sh -c '...'")
+        record = deployment.record
+        run.result(
+            {"name": record.name, "id": record.id, "sandbox": record.sandbox, "command_exit": status}, None
+        )
+        raise typer.Exit(status)
+
+
+def cp(
+    paths: Annotated[
+        list[str], typer.Argument(metavar="SOURCE... TARGET", help="A path on the VM is NAME:PATH, or :PATH.")
+    ],
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", hidden=True)] = False,  # folders always are
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Copy files or folders to or from the VM, as in: tpuctl cp data.json :data.json"""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.vm import Fleet
+        from tpuctl.ssh import transfer
+
+        *sources, (target_name, target) = [_split(path) for path in paths]
+        source_names = {name for name, _ in sources}
+        if len(source_names) != 1 or (None in source_names) == (target_name is None):
+            raise UsageError(
+                "Copy from this machine to one VM, or the other way.", "Example: tpuctl cp data.json :"
+            )
+        if len(sources) > 1 and target and not target.endswith("/"):
+            target += "/"
+        deployment = run.deployment(target_name or source_names.pop() or None)
+        with Fleet(deployment) as fleet:
+            connection = fleet.head.connect()
+            if target_name is not None:
+                count = sum(transfer.upload(connection, Path(source), target) for _, source in sources)
+            else:
+                if target.endswith("/"):
+                    Path(target).mkdir(exist_ok=True)
+                count = sum(transfer.download(connection, source, Path(target)) for _, source in sources)
+        run.context.say(f"Copied {count} file{'' if count == 1 else 's'}.")
+        run.result(
+            {"name": deployment.record.name, "files": count, "sandbox": deployment.record.sandbox}, None
+        )
+
+
+def _split(path: str) -> tuple[str | None, str]:
+    """The deployment's name, which is None for a local path, and the path."""
+    match = re.fullmatch(r"([-a-z0-9]*):(.*)", path, re.DOTALL)
+    return (match[1], match[2]) if match else (None, path)

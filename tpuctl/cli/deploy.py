@@ -1,0 +1,205 @@
+"""`up`, `restart` and `stop`."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from tpuctl import paths
+from tpuctl.cli import options, prompts
+from tpuctl.cli.session import Session, session
+from tpuctl.errors import TpuctlError, UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.lifecycle.deployment import Deployment
+    from tpuctl.lifecycle.plan import Plan
+    from tpuctl.recipe.models import Recipe
+    from tpuctl.state.record import Record
+
+_SILENCE_SECONDS = 30 * 60
+
+
+class OnFailure(StrEnum):
+    ask = "ask"
+    delete = "delete"
+    keep = "keep"
+
+
+def up(
+    recipe: options.RecipeArgument,
+    name: options.NewName = None,
+    project: options.Project = None,
+    zone: options.Zone = None,
+    sets: options.Sets = None,
+    sandbox: options.InSandbox = False,
+    run_setup: Annotated[
+        bool,
+        typer.Option("--run-setup", help="With --sandbox: run the recipe's own commands on this machine."),
+    ] = False,
+    no_tunnel: Annotated[bool, typer.Option("--no-tunnel", help="Start no tunnel.")] = False,
+    local_port: options.LocalPort = None,
+    on_failure: Annotated[
+        OnFailure | None,
+        typer.Option(help="For a TPU that has never been ready. Default: ask on a terminal, else delete."),
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Get a TPU, serve the recipe's model, and print the URL. Run it again to resume or apply changes."""
+    with session(as_json, verbose) as run:
+        from tpuctl.cli.wiring import SANDBOX_ENDPOINT
+        from tpuctl.cloud import gcloud_config
+        from tpuctl.cloud.provider import Target
+        from tpuctl.lifecycle import tunnel
+        from tpuctl.lifecycle import up as lifecycle
+        from tpuctl.recipe.loader import Overrides, load
+
+        run.progress.sandbox = sandbox
+        run.creates_nothing = not run.context.store.live()
+        if run_setup and not sandbox:
+            raise UsageError("--run-setup is for the sandbox. On a real TPU a recipe's commands always run.")
+        if no_tunnel and local_port:
+            raise UsageError("--no-tunnel and --local-port contradict each other.", "Leave one of them out.")
+        requested = load(recipe, Overrides(sets or [], name, project, zone), paths.defaults_file())
+        deployment = _existing(run, requested.name, sandbox)
+        existing = deployment.record if deployment else None
+        link = tunnel.running(deployment) if deployment else None
+        if local_port and not (link and link.port == local_port):
+            tunnel.listen_on(local_port).close()  # better now than after an hour's wait
+        plan = _plan(run, requested, existing, sandbox, run_setup)
+        if not deployment:
+            endpoint = SANDBOX_ENDPOINT if sandbox else gcloud_config.tpu_endpoint()
+            target = Target(str(plan.recipe.tpu.project), endpoint, sandbox)
+            deployment = run.current = lifecycle.new_deployment(run.context, plan, target)
+        with deployment.edit() as record:
+            record.sandbox_runs_commands = run_setup
+        lifecycle.up(deployment, plan, lambda failed, error: _decide(run, on_failure, failed, error))
+        _announce(run, deployment, with_tunnel=not no_tunnel, local_port=local_port)
+
+
+def restart(
+    name: options.Name = None,
+    sets: options.Sets = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Start the server anew on the same TPU, with any --set changes."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import up as lifecycle
+        from tpuctl.recipe.loader import Overrides, reload
+
+        deployment = run.deployment(name)
+        record = deployment.record
+        deployment.require_wanted()
+        requested = reload(record.recipe, Overrides(sets or []))
+        if requested.name != record.name:
+            raise UsageError("A deployment cannot be renamed.", "Use `tpuctl up --name` for a second one.")
+        plan = _plan(run, requested, record, record.sandbox, record.sandbox_runs_commands, restarting=True)
+        lifecycle.restart(deployment, plan)
+        _announce(run, deployment, with_tunnel=False)
+
+
+def stop(name: options.Name = None, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Stop the server and keep the TPU, which goes on billing."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.serve import stop_servers
+        from tpuctl.lifecycle.status import summarise
+        from tpuctl.lifecycle.vm import Fleet
+
+        deployment = run.deployment(name)
+        with Fleet(deployment) as fleet:
+            stop_servers(deployment, fleet.head)
+        run.context.say(
+            "The TPU is still billing. `tpuctl restart` serves again, and `tpuctl down` deletes it."
+        )
+        run.result(summarise(deployment).to_json(), None)
+
+
+def _existing(run: Session, name: str, sandbox: bool) -> "Deployment | None":
+    from tpuctl.lifecycle.down import down
+
+    record = run.context.store.named(name)
+    run.creates_nothing = True
+    if not record or record.state == "deleted":
+        return None
+    deployment = run.work_on(record)
+    if record.intent == "down":
+        down(deployment)
+        run.current, run.progress.sandbox = None, sandbox
+        return None
+    if record.sandbox != sandbox:
+        raise UsageError(
+            f"{record.name} already exists, {'in the sandbox' if record.sandbox else 'on Google Cloud'}.",
+            f"{'Add' if record.sandbox else 'Leave out'} --sandbox to work on it, or choose another --name.",
+        )
+    return deployment
+
+
+def _plan(
+    run: Session,
+    requested: "Recipe",
+    existing: "Record | None",
+    sandbox: bool,
+    run_setup: bool,
+    restarting: bool = False,
+) -> "Plan":
+    from tpuctl.lifecycle.placement import place
+    from tpuctl.lifecycle.plan import make_plan
+    from tpuctl.recipe.loader import warnings_for
+
+    recipe = place(requested, existing, sandbox)
+    if sandbox:
+        from tpuctl.sandbox.control import require_extra
+        from tpuctl.sandbox.overlay import overlay
+
+        require_extra()
+        recipe, swaps = overlay(recipe, existing, run_setup)
+        if not restarting:
+            run.context.say(
+                "This is the sandbox: no Google Cloud, no TPU and no cost."
+                + "".join(f"\n  {s}" for s in swaps)
+            )
+    for warning in warnings_for(recipe):
+        run.context.warn(warning)
+    return make_plan(run.context, requested, recipe, existing, vm_has_secrets=restarting)
+
+
+def _decide(
+    run: Session, policy: OnFailure | None, deployment: "Deployment", error: TpuctlError
+) -> Literal["delete", "keep"]:
+    if policy is OnFailure.keep:
+        return "keep"
+    if policy is OnFailure.delete or not prompts.can_ask():
+        return "delete"
+    run.show(error)
+    run.context.say(
+        "If you keep the TPU, it bills, and `tpuctl up` resumes on it. 30 minutes' silence deletes it."
+    )
+    prompts.discard_typed_ahead()
+    try:
+        delete = prompts.confirm(f"Delete {deployment.record.name}?", default=True, timeout=_SILENCE_SECONDS)
+    except KeyboardInterrupt:
+        delete = True
+    return "delete" if delete else "keep"
+
+
+def _announce(
+    run: Session, deployment: "Deployment", with_tunnel: bool, local_port: int | None = None
+) -> None:
+    from tpuctl.events import step
+    from tpuctl.lifecycle import tunnel
+    from tpuctl.lifecycle.status import summarise
+
+    record, before = deployment.record, tunnel.running(deployment)
+    if not record.servers:
+        tunnel.stop(deployment)
+    elif with_tunnel or before:  # one that is there must follow a changed serve.port
+        with step(run.progress, "Tunnel") as line:
+            link = tunnel.ensure(deployment, local_port)
+            line.outcome, line.changed = f"127.0.0.1:{link.port}", not before or before.pid != link.pid
+    summary = summarise(deployment)
+    summary.healthy = True if record.servers else None
+    use = "chat" if summary.url else "tunnel" if record.servers else "ssh"
+    run.context.say(f"{record.name} is ready. Try: tpuctl {use} {record.name}")
+    run.context.say(f"It has no time limit, and is deleted only by: tpuctl down {record.name}")
+    run.result(summary.to_json(), summary.url)

@@ -1,0 +1,67 @@
+"""The `tpuctl` command."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from tpuctl import __version__
+from tpuctl.cli import chat, connect, deploy, observe, recipes, sandbox, teardown
+from tpuctl.cli.session import Session
+from tpuctl.errors import Terminated, UsageError, as_error
+
+app = typer.Typer(
+    help="From a recipe to a vLLM endpoint on a Google Cloud TPU.",
+    epilog="To try it for free: tpuctl up qwen2-v6e --sandbox",
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(deploy.up)
+app.command()(connect.tunnel)
+app.command()(teardown.down)
+app.command()(observe.status)
+app.command("list")(observe.list_deployments)
+app.command()(observe.logs)
+app.command()(deploy.restart)
+app.command()(deploy.stop)
+app.command()(chat.chat)
+app.command(cls=connect.TakesCommand)(connect.ssh)
+app.command()(connect.cp)
+app.command()(recipes.recipes)
+app.command()(recipes.validate)
+app.add_typer(sandbox.app, name="sandbox")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tpuctl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    args = sys.argv[1:]
+    try:
+        sys.exit(app(args or ["--help"], prog_name="tpuctl", standalone_mode=False) or (0 if args else 2))
+    except KeyboardInterrupt as interrupt:
+        sys.exit(as_error(interrupt).exit_code)
+    except typer.TyperException as problem:
+        own = args[: args.index("--")] if "--" in args else args
+        path = getattr(getattr(problem, "ctx", None), "command_path", "tpuctl")
+        if message := problem.format_message():
+            Session("--json" in own, verbose=False).fail(UsageError(message, f"See `{path} --help`."))
+        sys.exit(connect.OWN_FAILURE if args[0] == "ssh" and own != args else UsageError.exit_code)

@@ -1,0 +1,111 @@
+"""`status`, `list` and `logs`."""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpuctl.cli import options
+from tpuctl.cli.session import session
+from tpuctl.cli.text import printable, table
+from tpuctl.clock import span
+
+if TYPE_CHECKING:
+    from tpuctl.lifecycle.status import Summary
+
+
+def status(
+    name: options.Name = None, as_json: options.Json = False, verbose: options.Verbose = False
+) -> None:
+    """Show a deployment's state and its server's health."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import status as lifecycle
+        from tpuctl.lifecycle.setup import FROZEN_FILE
+
+        deployment = run.deployment(name)
+        summary = lifecycle.status(deployment)
+        frozen = deployment.folder / FROZEN_FILE
+        rows = {
+            "name": f"{summary.name} (id {summary.id})",
+            "sandbox": summary.sandbox and "yes: no Google Cloud, no TPU and no cost",
+            "state": f"{summary.state}: {summary.detail}" if summary.detail else summary.state,
+            "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
+            "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
+            "age": _age(summary, run.context.clock.now()),
+            "models": ", ".join(summary.models),
+            "url": f"{summary.url} ({summary.tunnel})"
+            if summary.url
+            else summary.healthy and "none; run `tpuctl tunnel`",
+            "packages": frozen.exists() and str(frozen),
+        }
+        run.result(summary.to_json(), table([[key, str(value)] for key, value in rows.items() if value]))
+
+
+def list_deployments(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """List the deployments, without connecting to them."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.status import list_all
+
+        summaries, unreachable = list_all(run.context)
+        now = run.context.clock.now()
+        rows = [
+            [
+                s.name,
+                s.state,
+                s.accelerator,
+                s.zone or "-",
+                f"{s.project} [sandbox]" if s.sandbox else s.project,
+                _age(s, now),
+                s.url or "-",
+            ]
+            for s in summaries
+        ]
+        if unreachable:
+            run.context.warn(f"Could not read {', '.join(unreachable)}: what is there is unknown.")
+        elif not rows:
+            run.context.say("There are no deployments.")
+        document = {"deployments": [summary.to_json() for summary in summaries], "unreachable": unreachable}
+        run.result(
+            document,
+            table([["NAME", "STATE", "TPU", "ZONE", "PROJECT", "AGE", "URL"], *rows]) if rows else None,
+        )
+
+
+def logs(
+    name: options.Name = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing new lines.")] = False,
+    tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, help="Only the last lines.")] = None,
+    step: Annotated[
+        str | None,
+        typer.Option(help="Whose log: server, install, weights, devices, setup-host, setup-runtime."),
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Print the server's log, or that of the set-up step that failed or is running."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import logs as lifecycle
+        from tpuctl.lifecycle.vm import Fleet
+
+        if follow:
+            run.refuse_json("--follow")
+        deployment = run.deployment(name)
+        with Fleet(deployment) as fleet:
+            source = lifecycle.choose(fleet.head, step)
+            if source.label != (step or "server") or deployment.record.sandbox:
+                run.context.say(f"The {source.label} log of {deployment.record.name}:")
+            lines = lifecycle.read(fleet.head, source, tail, follow)
+            if as_json:
+                run.result(
+                    {"step": source.label, "lines": list(lines), "sandbox": deployment.record.sandbox}, None
+                )
+            for line in lines:
+                print(printable(line), flush=follow)
+
+
+def _age(summary: "Summary", now: datetime) -> str:
+    return (
+        span((now - datetime.fromisoformat(summary.created_at)).total_seconds())
+        if summary.created_at
+        else "-"
+    )

@@ -1,0 +1,59 @@
+"""Arguments and options that mean the same on every command."""
+
+from typing import Annotated
+
+import typer
+
+
+def _deployment_names(incomplete: str) -> list[str]:
+    from tpuctl import paths
+    from tpuctl.state.store import Store
+
+    return [
+        record.name
+        for record in Store(paths.home(), lambda _: None).live()
+        if record.name.startswith(incomplete)
+    ]
+
+
+def _recipe_names(incomplete: str) -> list[str]:
+    import glob
+    import os
+
+    from tpuctl.recipe.shipped import shipped_recipes
+
+    paths = [f"{path}/" if os.path.isdir(path) else path for path in glob.glob(f"{glob.escape(incomplete)}*")]
+    shipped = [name for name in shipped_recipes() if name.startswith(incomplete)]
+    return shipped + sorted(path for path in paths if path.endswith(("/", ".yaml", ".yml", ".json")))
+
+
+Name = Annotated[
+    str | None,
+    typer.Argument(
+        help="A deployment's name or id. Not needed when there is one.",
+        autocompletion=_deployment_names,
+        show_default=False,
+    ),
+]
+RecipeArgument = Annotated[
+    str,
+    typer.Argument(help="A recipe's path, or a shipped recipe's name.", autocompletion=_recipe_names),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show tracebacks.")]
+NewName = Annotated[
+    str | None, typer.Option("--name", help="Name the deployment. Default: the recipe's name.")
+]
+Project = Annotated[str | None, typer.Option("--project", help="Google Cloud project. Default: gcloud's.")]
+Zone = Annotated[str | None, typer.Option("--zone", help="Zone, in place of the recipe's.")]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe, as in serve.args.max-num-seqs=64."),
+]
+InSandbox = Annotated[bool, typer.Option("--sandbox", help="Use a local stand-in for Google Cloud.")]
+LocalPort = Annotated[
+    int | None,
+    typer.Option(
+        "--local-port", min=1, max=65535, help="The tunnel's port. Default: 8000, or the next free one."
+    ),
+]

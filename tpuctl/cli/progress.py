@@ -1,0 +1,136 @@
+"""Progress on stderr: a live checklist on a terminal, plain timestamped lines elsewhere."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from tpuctl.cli.text import printable
+from tpuctl.clock import rfc3339, span
+from tpuctl.events import Event, Notice, StepEvent
+
+_MARKS = {"done": ("✓", "green"), "unchanged": ("✓", "dim"), "failed": ("✗", "red")}
+_TITLE_WIDTH = 16
+_REPEAT_SECONDS = 15
+
+
+@dataclass
+class _Running:
+    event: StepEvent
+    since: float
+    shown: float = 0
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.sandbox = False
+        self._is_terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self._running: dict[str, _Running] = {}
+        self._finished: dict[str, StepEvent] = {}
+        self._live: Live | None = None
+        self._spinner = Spinner("dots", style="cyan")
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self.line(
+                f"Warning: {event.text}" if event.warning else event.text, "yellow" if event.warning else ""
+            )
+        elif event.status == "running":
+            self._show_running(event)
+        elif event.title in self._running or self._finished.get(event.title) != event:
+            self._show_finished(event)
+
+    def line(self, text: str, style: str = "") -> None:
+        for part in printable(text).split("\n"):
+            self._print(Text(part, style))
+
+    def pause(self) -> None:
+        """Clear the steps that are still running, before anything else takes the terminal."""
+        self._running.clear()
+        if self._live:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+            self._live = None
+
+    def _print(self, text: Text) -> None:
+        with contextlib.suppress(OSError):  # losing the reader must not cut a teardown short
+            if self._is_terminal:
+                self._console.print(self._tag() + text, soft_wrap=True)
+            else:
+                print(f"{rfc3339(datetime.now(UTC))} {self._tag()}{text}", file=sys.stderr, flush=True)
+
+    def _tag(self) -> Text:
+        return Text.assemble(("[sandbox] ", "magenta")) if self.sandbox else Text()
+
+    def _show_running(self, event: StepEvent) -> None:
+        now = time.monotonic()
+        before = self._running.get(event.title)
+        running = self._running[event.title] = _Running(event, before.since if before else now)
+        if self._is_terminal:
+            if not self._live:
+                self._live = Live(
+                    console=self._console, get_renderable=self._table, transient=True, redirect_stdout=False
+                )
+                self._live.start()
+            return
+        # In a log, a figure that ticks is worth a line only now and then.
+        if (
+            before
+            and _gist(before.event) == _gist(event)
+            and (before.event == event or now - before.shown < _REPEAT_SECONDS)
+        ):
+            running.shown = before.shown
+        elif event.detail:
+            running.shown = now
+            self.line(f"{event.title}: {event.detail}")
+
+    def _show_finished(self, event: StepEvent) -> None:
+        running = self._running.pop(event.title, None)
+        self._finished[event.title] = event
+        seconds = time.monotonic() - running.since if running else 0
+        took = "unchanged" if event.status == "unchanged" else span(seconds) if seconds >= 1 else ""
+        if not self._running:
+            self.pause()
+        if self._is_terminal:
+            parts = (
+                _MARKS[event.status],
+                f" {event.title:<{_TITLE_WIDTH}} ",
+                printable(event.detail),
+                (f"  {took}", "dim"),
+            )
+            self._print(Text.assemble(*parts))
+        else:
+            outcome = f"{event.status} in {took}" if took and event.status != "unchanged" else event.status
+            self.line(f"{event.title}: {outcome}" + (f" ({event.detail})" if event.detail else ""))
+
+    def _table(self) -> Table:
+        table = Table.grid()
+        now = time.monotonic()
+        for running in list(self._running.values()):
+            event = running.event
+            frame = self._spinner.render(now)
+            assert isinstance(frame, Text)
+            detail = printable(event.detail).replace("\n", " ")
+            row = Text.assemble(
+                self._tag(),
+                frame,
+                f" {event.title:<{_TITLE_WIDTH}} ",
+                detail,
+                (f"  {span(now - running.since)}", "dim"),
+            )
+            table.add_row(row)
+        return table
+
+
+def _gist(event: StepEvent) -> str:
+    return re.sub(r"\d+", "", event.detail)

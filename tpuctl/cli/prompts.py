@@ -1,0 +1,26 @@
+"""Questions on the terminal."""
+
+import select
+import sys
+import termios
+
+
+def can_ask() -> bool:
+    return bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm(question: str, default: bool, timeout: float | None = None) -> bool:
+    """Enter, the end of input and `timeout` seconds of silence all mean the default."""
+    while True:
+        print(f"{question} [{'Y/n' if default else 'y/N'}] ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline() if select.select([sys.stdin], [], [], timeout)[0] else ""
+        if not line:
+            print(file=sys.stderr)
+        answer = line.strip().lower()
+        if answer in ("", "y", "yes", "n", "no"):
+            return answer.startswith("y") if answer else default
+
+
+def discard_typed_ahead() -> None:
+    """An Enter that was pressed during a long wait is no answer to the question that follows it."""
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)

@@ -1,0 +1,129 @@
+"""One run of one command: its output, its deployment, and the one place where errors are reported."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from tpuctl.cli.progress import Progress
+from tpuctl.cli.text import printable
+from tpuctl.errors import TpuctlError, UsageError, as_error
+
+if TYPE_CHECKING:
+    from tpuctl.cli.wiring import Wiring
+    from tpuctl.lifecycle.context import Context
+    from tpuctl.lifecycle.deployment import Deployment
+    from tpuctl.state.record import Record
+
+
+class Session:
+    def __init__(self, as_json: bool, verbose: bool) -> None:
+        self.as_json = as_json
+        self.verbose = verbose
+        self.progress = Progress()
+        self.current: Deployment | None = None
+        self.creates_nothing = False  # so far, and so a failure leaves nothing billing
+        self._shown: TpuctlError | None = None
+
+    @functools.cached_property
+    def wiring(self) -> "Wiring":
+        from tpuctl.cli.wiring import Wiring
+
+        return Wiring(self.progress)
+
+    @property
+    def context(self) -> "Context":
+        return self.wiring.context
+
+    def deployment(self, name: str | None) -> "Deployment":
+        return self.work_on(self.context.store.choose(name))
+
+    def work_on(self, record: "Record") -> "Deployment":
+        from tpuctl.lifecycle.deployment import Deployment
+
+        self.current = Deployment(self.context, record)
+        self.progress.sandbox = record.sandbox
+        return self.current
+
+    def refuse_json(self, mode: str) -> None:
+        if self.as_json:
+            raise UsageError(f"--json does not work with {mode}.", "Leave one of them out.")
+
+    def result(self, document: dict[str, Any], text: str | None) -> None:
+        self.progress.pause()
+        if self.as_json:
+            print(json.dumps(document, indent=2), flush=True)
+        elif text is not None:
+            print(printable(text), flush=True)
+
+    def show(self, error: TpuctlError) -> None:
+        """What happened and what to do. It is shown once, though a question may need it early."""
+        self.progress.pause()
+        if error is self._shown:
+            return
+        self._shown = error
+        if error.log:
+            self.progress.line("\n".join(f"  | {line[:400]}" for line in error.log), "dim")
+        self.progress.line(f"Error: {error.message}", "bold red")
+        if error.hint:
+            self.progress.line(error.hint)
+
+    def fail(self, error: TpuctlError) -> None:
+        self.progress.pause()
+        if self.verbose:
+            self.progress.line("".join(traceback.format_exception(error)).rstrip())
+        self._settle_billing(error)
+        self.show(error)
+        if error.aftermath:
+            self.progress.line(error.aftermath, "" if error.billing is False else "bold yellow")
+        message = " ".join(filter(None, [error.message, error.aftermath]))
+        failure = {
+            "kind": error.kind,
+            "message": message,
+            "hint": error.hint,
+            "billing": error.billing,
+            "log": error.log,
+        }
+        with contextlib.suppress(OSError):
+            self.result({"error": failure, "sandbox": self.progress.sandbox}, None)
+
+    def _settle_billing(self, error: TpuctlError) -> None:
+        if self.current and not error.aftermath:
+            from tpuctl.lifecycle.deployment import billing
+
+            record = self.current.record
+            error.billing = billing(record) if error.billing is None else error.billing
+            verb = "is still billing" if error.billing else "is requested, and bills once it is granted"
+            error.aftermath = f"The TPU of {record.name} {verb}. To end it: tpuctl down {record.name}"
+            if error.billing is False:
+                error.aftermath = f"{record.name} is not billing."
+        elif self.creates_nothing and error.billing is None:
+            error.billing = False
+
+
+@contextlib.contextmanager
+def session(as_json: bool, verbose: bool, failure_code: int | None = None) -> Iterator[Session]:
+    """`failure_code` replaces the table's codes, for commands that pass on another program's status."""
+    current = Session(as_json, verbose)
+    try:
+        yield current
+    except typer.Exit:
+        raise
+    except BrokenPipeError:  # `tpuctl logs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BaseException as cause:
+        error = as_error(cause)
+        current.fail(error)
+        raise typer.Exit(
+            error.exit_code if error.exit_code > 128 else failure_code or error.exit_code
+        ) from None
+    finally:
+        current.progress.pause()
+        if "wiring" in vars(current):
+            current.wiring.close()

@@ -1,0 +1,1 @@
+"""What the commands do, as sequences of steps. Emits events and never prints."""

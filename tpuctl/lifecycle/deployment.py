@@ -1,0 +1,111 @@
+"""One deployment: its record, its folder and its view of the cloud."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock, Timeout
+
+from tpuctl.cloud.provider import Provider, Resource, ResourceState
+from tpuctl.errors import CloudError, StateError, TpuctlError
+from tpuctl.lifecycle.context import Context
+from tpuctl.state.record import HostRecord, Record, State
+
+
+class Deployment:
+    def __init__(self, context: Context, record: Record) -> None:
+        self.context = context
+        self.record = record
+        self.folder = context.store.folder(record.id)
+        self.key_file = self.folder / "id_ed25519"
+        self.lock_file = self.folder / "command.lock"
+
+    @property
+    def provider(self) -> Provider:
+        return self.context.cloud(self.record.target)
+
+    @contextmanager
+    def edit(self) -> Iterator[Record]:
+        with self.context.store.edit(self.record.id) as record:
+            yield record
+        self.record = record
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """For commands that change the VM. `down` does without: it must work while one of them waits."""
+        try:
+            held = FileLock(self.lock_file).acquire(timeout=2)
+        except Timeout:
+            name = self.record.name
+            raise StateError(
+                f"Another tpuctl command is working on {name}.",
+                f"Wait for it to end; `tpuctl status {name}` shows how far it is.",
+            ) from None
+        with held:
+            self.require_wanted()
+            yield
+
+    def require_wanted(self) -> None:
+        self.record = self.context.store.load(self.record.id)
+        if self.record.intent == "down":
+            done = "has been" if self.record.state == "deleted" else "is being"
+            raise CloudError(f"{self.record.name} {done} deleted.", "`tpuctl up RECIPE` starts it anew.")
+
+    def note_state(self, state: State) -> None:
+        with self.edit() as record:
+            if record.intent == "up":
+                record.state = state
+            if state == "ready" and not record.ready_at:
+                record.ready_at = self.context.clock.now()
+
+    def look(self) -> Resource | None:
+        """Ask the cloud about the current TPU, and remember what it says."""
+        if not self.record.open_attempts:
+            return None
+        resource = self.provider.get(self.record.open_attempts[-1].ref)
+        if resource:
+            self.remember(resource)
+        return resource
+
+    def require_tpu(self) -> Resource:
+        """The TPU, unless it is lost."""
+        resource = self.look()
+        self.require_wanted()
+        if resource is None or resource.state is ResourceState.DELETING:
+            raise CloudError(
+                f"The TPU of {self.record.name} no longer exists, or is being deleted.",
+                "`tpuctl up` requests a new one, and `tpuctl down` drops the record.",
+                billing=None if resource else False,
+            )
+        if resource.is_dead:
+            error = resource.failure or TpuctlError(f"The TPU is {resource.detail}.")
+            error.billing = False
+            raise error
+        return resource
+
+    def remember(self, resource: Resource) -> None:
+        with self.edit() as record:
+            attempt = record.attempt(resource.ref.id)
+            if attempt.outcome == "pending":
+                attempt.outcome = "created"
+            if record.intent == "up" and resource.is_dead:
+                record.state = "preempted" if resource.state is ResourceState.PREEMPTED else "failed"
+            if resource.node and resource.state is ResourceState.ACTIVE and attempt.outcome != "gone":
+                keys = {(host.node_uid, host.worker): host.host_key for host in record.hosts}
+                record.hosts = [
+                    HostRecord(
+                        resource_id=resource.ref.id,
+                        node_uid=resource.node.uid,
+                        worker=worker,
+                        address=host.address,
+                        port=host.ssh_port or record.effective["ssh"]["port"],
+                        host_key=keys.get((resource.node.uid, worker)),
+                    )
+                    for worker, host in enumerate(resource.node.hosts)
+                ]
+
+
+def billing(record: Record) -> bool | None:
+    """By what was last seen. A queued request is unknown: it starts to bill whenever it is granted."""
+    if not record.open_attempts or record.state == "preempted":
+        return False
+    return True if record.hosts or record.state == "provisioning" else None

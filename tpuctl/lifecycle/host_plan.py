@@ -1,0 +1,176 @@
+"""A plan as the agent's steps and servers. Pure."""
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+
+from tpuctl.agent.protocol import Json, ServerSpec, StepSpec, Surroundings, fingerprint
+from tpuctl.engines import vllm
+from tpuctl.engines.registry import ENGINES
+from tpuctl.lifecycle.plan import Plan, model_pin
+from tpuctl.preflight import sizing
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.install import Install
+from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args
+
+Results = Mapping[str, Json]  # by step name
+
+
+def task_name(server: Server) -> str:
+    readable = re.sub(r"[^a-z0-9]+", "-", server.served_name.rstrip("/").rpartition("/")[2].lower())
+    return f"{readable[:40].strip('-')}-{fingerprint(server.served_name)[:4]}"
+
+
+def weights_step(server: Server) -> str:
+    return f"weights-{fingerprint(server.model, server.revision)[:8]}"
+
+
+def surroundings(recipe: Recipe) -> Surroundings:
+    install = recipe.install
+    return {
+        "env": recipe.env,
+        "docker": {"shm_size": install.shm_size, "mounts": install.mounts, "args": install.docker_args},
+    }
+
+
+def steps(plan: Plan) -> list[StepSpec]:
+    """In an order in which each follows what it waits for. Weights download beside the install."""
+    install = plan.recipe.install
+    planned: list[StepSpec] = []
+
+    def add(
+        name: str, kind: str, params: Json, hints: Json, uses: Sequence[str], after: Sequence[str]
+    ) -> None:
+        there = [step["name"] for step in planned]
+        planned.append(
+            {
+                "name": name,
+                "kind": kind,
+                "params": params,
+                "hints": hints,
+                "uses": [other for other in uses if other in there],
+                "after": [other for other in after if other in there],
+            }
+        )
+
+    first = ["files", "setup-host"]
+    if install.files:
+        files = [
+            {"to": up.to, "digest": digest}
+            for up, digest in zip(install.files, plan.upload_digests, strict=True)
+        ]
+        add("files", "files", {"files": files}, {}, [], [])
+    if install.setup.host:
+        add("setup-host", "host_script", {"script": install.setup.host}, {}, ["files"], [])
+    wheels = ["files"] if _installs_uploads(install) else []
+    packages = {"packages": install.packages, "find_links": install.find_links}
+    params, hints = _installer(plan)
+    if install.method == "docker":
+        add("install", "docker", params, hints, [], first)
+        if install.packages:
+            add("packages", "docker_packages", packages, {}, [*wheels, "install"], [])
+    else:
+        add("install", install.method, {**params, **packages}, hints, wheels, first)
+    if install.setup.runtime:
+        script = {"script": install.setup.runtime}
+        add("setup-runtime", "runtime_script", script, {}, ["files", "install", "packages"], [])
+    if install.check_devices:
+        shape = accelerators.lookup(plan.recipe.tpu.type)
+        count = {"count": shape and shape.devices_per_host}
+        add("devices", "devices", count, {}, ["install", "packages", "setup-runtime"], [])
+    for server in plan.recipe.serve:
+        if server.from_hub:
+            load_format = "mistral" if server.args.get("load-format") == "mistral" else "auto"
+            wanted = {"repo": server.model, "revision": server.revision, "format": load_format}
+            pinned = plan.pins.get(*model_pin(server)) or {}
+            add(weights_step(server), "hub_weights", wanted, {**pinned, "endpoint": plan.hub}, [], first)
+        else:
+            add(weights_step(server), "local_weights", {"path": server.model}, {}, first, ["setup-runtime"])
+    return planned
+
+
+def pin_results(plan: Plan, results: Results) -> None:
+    """Keep what the VM resolved, so that a later TPU gets the same."""
+    install, installed = plan.recipe.install, results.get("install", {})
+    if install.method == "docker":
+        plan.pins.keep("image", _image(plan), installed.get("digest"))
+    if install.method == "source":
+        plan.pins.keep("sources", _sources(install), installed.get("commits"))
+    for server in plan.recipe.serve:
+        if commit := results.get(weights_step(server), {}).get("commit"):
+            plan.pins.keep(*model_pin(server), {"commit": commit, "needs_token": False})
+
+
+def server_spec(plan: Plan, server: Server, root: str, results: Results) -> ServerSpec:
+    engine = ENGINES[server.engine]
+    weights = results[weights_step(server)]
+    # A container writes as root, so it does not share a cache with an environment.
+    cache = f"{root}/cache/{'container' if plan.recipe.install.method == 'docker' else 'host'}"
+    affecting = ("files", "setup-host", "install", "packages", "setup-runtime", weights_step(server))
+    return {
+        "name": task_name(server),
+        "argv": engine.command(server, weights["path"], _default_args(plan, server, results)),
+        "env": engine.environment(cache),
+        "port": server.port,
+        "health_path": engine.health_path,
+        "phases": [list(phase) for phase in engine.phases],
+        "uses": [name for name in affecting if name in results],
+        # The files of a snapshot in a Hub cache are links into the folder above it.
+        "paths": [] if server.from_hub else [server.model.partition("/snapshots/")[0].rstrip("/")],
+    }
+
+
+def _installer(plan: Plan) -> tuple[Json, Json]:
+    install = plan.recipe.install
+    if install.method == "none":
+        return {}, {}
+    if install.method == "docker":
+        return {"image": _image(plan)}, {"digest": plan.pins.get("image", _image(plan))}
+    python = install.python or plan.pins.keep("python", None, vllm.PYTHON)
+    if install.method == "source":
+        sources = _sources(install)
+        return {"python": python, "sources": sources}, {"commits": plan.pins.get("sources", sources)}
+    version = install.version or plan.pins.keep("version", "pip", vllm.PINNED_VERSION)
+    return {"python": python, "requirement": f"vllm-tpu=={version}"}, {}
+
+
+def _image(plan: Plan) -> str:
+    install = plan.recipe.install
+    if install.image:
+        return install.image
+    return (
+        f"{vllm.IMAGE}:v{install.version or plan.pins.keep('version', 'docker', vllm.PINNED_IMAGE_VERSION)}"
+    )
+
+
+def _sources(install: Install) -> list[Json]:
+    return [source.model_dump() for source in install.sources]
+
+
+def _installs_uploads(install: Install) -> bool:
+    """A changed chat template must not cost a reinstall, but a changed wheel must."""
+    targets = [posixpath.normpath(upload.to) for upload in install.files]
+    named = [
+        posixpath.normpath(entry.partition("[")[0]) for entry in [*install.packages, *install.find_links]
+    ]
+    return any(
+        a == "." or f"{a}/".startswith(f"{b}/") or b.startswith(f"{a}/") for a in named for b in targets
+    )
+
+
+def _default_args(plan: Plan, server: Server, results: Results) -> Args:
+    weights = results[weights_step(server)]
+    shape = accelerators.lookup(plan.recipe.tpu.type)
+    devices = shape.devices_per_host if shape else len(results.get("devices", {}).get("devices", [None]))
+    defaults = sizing.default_args(
+        server.args,
+        sizing.ModelShape.from_config(weights["config"]),
+        weights["weight_bytes"],
+        devices,
+        shape.family.hbm_gib if shape else None,
+    )
+    inputs = [weights["path"], plan.recipe.tpu.type, [server.args.get(name) for name in sizing.DEPENDS_ON]]
+    pinned: Args = plan.pins.keep(f"args:{server.served_name}", inputs, defaults)
+    return pinned

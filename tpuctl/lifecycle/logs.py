@@ -1,0 +1,111 @@
+"""Reading the logs that are on the VM."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpuctl.agent.protocol import Json
+from tpuctl.errors import TpuctlError, UsageError
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.vm import Vm
+
+_EXCERPT_LINES = 25
+_SAVED_LINES = 5000
+_PREFIX = re.compile(r"(\(\w+ pid=\d+\) )?([A-Z]+ [\d-]+ [\d:]+ \[[^]]+\] )?")
+
+
+@dataclass(frozen=True)
+class LogSource:
+    group: str
+    name: str
+
+    @property
+    def label(self) -> str:
+        if self.group == "servers":
+            return "server"
+        return "weights" if self.name.startswith("weights-") else self.name
+
+
+def sources(status: Json) -> list[LogSource]:
+    return [LogSource(group, name) for group in ("servers", "steps") for name in status[group]]
+
+
+def choose(vm: Vm, step: str | None) -> LogSource:
+    """A step by name. With none: the step that failed or is running, else the server."""
+    status = vm.call("status")
+    found = sources(status)
+    if step:
+        matching = [source for source in found if source.label == step]
+    else:
+        states = {source: status[source.group][source.name] for source in found}
+        failed = [s for s in found if s.group == "steps" and states[s]["status"] == "failed"]
+        busy = [
+            s
+            for s in found
+            if s.group == "steps" and states[s]["status"] == "running" and not states[s]["waiting"]
+        ]
+        matching = failed or busy or [s for s in found if s.label in ("server", "install")]
+    if not matching:
+        labels = ", ".join(source.label for source in found)
+        raise UsageError(
+            f"The VM has no log of {step or 'a server'}.", f"It has: {labels}." if found else None
+        )
+    return matching[0]
+
+
+def read(vm: Vm, source: LogSource, tail: int | None, follow: bool = False) -> Iterator[str]:
+    answer = vm.stream("logs", {"group": source.group, "name": source.name, "tail": tail, "follow": follow})
+    answer.process.drain_errors(lambda _: None)
+    pending = answer.streamed
+    try:
+        while True:
+            *lines, pending = pending.split(b"\n")
+            yield from (line.decode(errors="replace") for line in lines)
+            if not (data := answer.process.read()):
+                break
+            pending += data
+        answer.process.wait()
+    finally:
+        answer.process.close()
+
+
+def with_excerpt(error: TpuctlError, vm: Vm, source: LogSource) -> TpuctlError:
+    with contextlib.suppress(TpuctlError):
+        error.log = excerpt(list(read(vm, source, _SAVED_LINES)))
+    return error
+
+
+def excerpt(lines: list[str]) -> list[str]:
+    """The end of a log, without traceback frames: they push vLLM's real error far from the end."""
+    kept, in_frames = [], False
+    for line in lines:
+        text = _PREFIX.sub("", line, count=1)
+        in_frames = text.startswith(("Traceback (most recent", '  File "')) or (
+            in_frames and text.startswith("  ")
+        )
+        if text.strip() and not in_frames:
+            kept.append(line)
+    return kept[-_EXCERPT_LINES:]
+
+
+def save(deployment: Deployment, seconds: float) -> Path | None:
+    """Keep the logs on this machine, as far as that is possible in the time."""
+    folder = deployment.folder / "logs"
+    vm = Vm(deployment, 0, timeout=seconds)
+
+    def fetch() -> None:
+        with contextlib.suppress(TpuctlError, OSError):
+            for source in sources(vm.call("status", timeout=seconds)):
+                text = "".join(f"{line}\n" for line in read(vm, source, _SAVED_LINES))
+                folder.mkdir(exist_ok=True)
+                (folder / f"{source.label}.log").write_text(text, encoding="utf-8")
+
+    if deployment.record.hosts and deployment.record.hosts[0].host_key:
+        fetching = threading.Thread(target=fetch, daemon=True)
+        fetching.start()
+        fetching.join(seconds)
+        vm.close()
+    return folder if folder.exists() else None

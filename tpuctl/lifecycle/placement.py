@@ -1,0 +1,33 @@
+"""Filling in the project, zone and runtime that a recipe leaves open."""
+
+from tpuctl.cloud import gcloud_config
+from tpuctl.errors import RecipeError, UsageError
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.models import Recipe
+from tpuctl.state.record import Record
+
+SANDBOX_PROJECT = "sandbox"
+
+
+def place(recipe: Recipe, existing: Record | None, sandbox: bool) -> Recipe:
+    """A deployment keeps what it has, so switching gcloud's configuration does not move it."""
+    tpu = recipe.tpu
+    shape = accelerators.lookup(tpu.type)
+    kept = existing.effective["tpu"] if existing and existing.accelerator == tpu.type else {}
+
+    project = tpu.project or (existing and existing.project)
+    project = project or (SANDBOX_PROJECT if sandbox else gcloud_config.project())
+    if not project:
+        raise UsageError(
+            "No Google Cloud project is set.",
+            "Pass --project, or run `gcloud config set project PROJECT`. To try without one: --sandbox",
+        )
+    configured = None if sandbox else gcloud_config.setting("compute", "zone")
+    zones = (
+        tpu.zones or kept.get("zones") or ([configured] if configured else shape and [shape.family.zones[0]])
+    )
+    runtime = tpu.runtime_version or kept.get("runtime_version") or (shape and shape.family.runtime)
+    if not zones or not runtime:
+        raise RecipeError(f"tpuctl has no defaults for {tpu.type}.", "Set tpu.zone and tpu.runtime_version.")
+    placed = tpu.model_copy(update={"project": project, "zones": zones, "runtime_version": runtime})
+    return recipe.model_copy(update={"tpu": placed})

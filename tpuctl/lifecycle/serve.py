@@ -1,0 +1,124 @@
+"""Starting the servers, and waiting until each has really answered."""
+
+import json
+
+from tpuctl.agent.protocol import ServerSpec, TaskState
+from tpuctl.clock import span
+from tpuctl.engines.registry import ENGINES
+from tpuctl.errors import ServerError, TpuctlError
+from tpuctl.events import Step, step
+from tpuctl.lifecycle import host_plan, logs
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.host_plan import Results
+from tpuctl.lifecycle.logs import LogSource
+from tpuctl.lifecycle.plan import Plan
+from tpuctl.lifecycle.vm import Vm
+from tpuctl.recipe.serve import Server
+from tpuctl.state.record import ServerRecord
+
+_HUNG_SECONDS = 60  # without health, for a server that once had it
+_RESTARTS = 2
+
+
+class Serving:
+    def __init__(self, deployment: Deployment, plan: Plan, head: Vm, deadline: float) -> None:
+        self._deployment = deployment
+        self._clock = deployment.context.clock
+        self._plan = plan
+        self._head = head
+        self._deadline = deadline
+        self._specs: list[ServerSpec] = []
+
+    def converge(self, root: str, results: Results, restart: bool) -> None:
+        servers = self._plan.recipe.serve
+        self._specs = [host_plan.server_spec(self._plan, server, root, results) for server in servers]
+        with self._deployment.edit() as record:
+            record.pins = self._plan.pins.current
+            verified = {server.task: server.verified_run for server in record.servers}
+            record.servers = [
+                ServerRecord(
+                    task=spec["name"],
+                    name=server.served_name,
+                    port=server.port,
+                    verified_run=verified.get(spec["name"]),
+                )
+                for server, spec in zip(servers, self._specs, strict=True)
+            ]
+        if self._start(restart):
+            self._deployment.note_state("starting")
+        for server, recorded in zip(servers, self._deployment.record.servers, strict=True):
+            try:
+                self._await_ready(server, recorded)
+            except ServerError as error:
+                logs.with_excerpt(error, self._head, LogSource("servers", recorded.task))
+                raise
+
+    def _start(self, restart: bool) -> list[str]:
+        started: list[str] = self._head.call("serve", {"servers": self._specs, "restart": restart})["started"]
+        return started
+
+    def _await_ready(self, server: Server, recorded: ServerRecord) -> None:
+        emit = self._deployment.context.emit
+        with step(emit, "Server") as line:
+            run = self._await_health(recorded, line)
+            line.outcome = server.served_name
+            line.changed = run != recorded.verified_run
+        if line.changed:
+            with step(emit, "First completion") as line:
+                line.outcome = self._prove(server, recorded.task)
+            with self._deployment.edit() as record:
+                next(s for s in record.servers if s.task == recorded.task).verified_run = run
+
+    def _await_health(self, recorded: ServerRecord, line: Step) -> str:
+        restarts = 0
+        for waited in self._clock.polls(self._deadline - self._clock.monotonic(), slowest=0.5):
+            self._deployment.require_wanted()
+            state: TaskState = self._head.call("status")["servers"][recorded.task]
+            if state["healthy"]:
+                return state["run"]
+            if state["status"] == "failed":
+                raise ServerError(state["error"]["message"], state["error"]["hint"] or self._fix_hint())
+            hung = state["run"] == recorded.verified_run and waited > _HUNG_SECONDS
+            if hung or state["status"] != "running":  # a reboot ends it without a word
+                restarts += 1
+                if restarts > _RESTARTS:
+                    raise ServerError("The server keeps being killed on the VM.")
+                self._start(restart=hung)
+            line.progress(state.get("detail", "starting"))
+        raise ServerError(
+            f"The server was not ready within {span(self._plan.recipe.limits.ready)}.",
+            "Raise limits.ready: a first compile can take an hour.",
+        )
+
+    def _fix_hint(self) -> str:
+        return "Mend the recipe. On a TPU that is kept, `tpuctl restart --set KEY=VALUE` tries a change."
+
+    def _prove(self, server: Server, task: str) -> str:
+        for proof in ENGINES[server.engine].proofs(server):
+            # With --enforce-eager, the first request is the one that compiles.
+            seconds = max(self._deadline - self._clock.monotonic(), 60)
+            request = {"server": task, "path": proof.path, "body": proof.body, "timeout": seconds}
+            answer = self._head.call("request", request, timeout=seconds + 30)
+            if answer["status"] == 200:
+                return _first_words(answer["text"], proof.answer_key)
+            if answer["status"] not in (404, 501):
+                break
+        raise ServerError(
+            f"The server answered a first request with {answer['status']}: {answer['text'][:500]}"
+        )
+
+
+def _first_words(text: str, key: str) -> str:
+    try:
+        first = json.loads(text)[key][0]
+        return json.dumps(first["text"], ensure_ascii=False) if "text" in first else "answered"
+    except (ValueError, LookupError, TypeError):
+        raise ServerError(f"The server's first answer has no `{key}`: {text[:500]}") from None
+
+
+def stop_servers(deployment: Deployment, head: Vm) -> None:
+    if not deployment.record.effective["serve"]:
+        raise TpuctlError(f"{deployment.record.name} is a bare TPU and has no server to stop.")
+    with deployment.exclusive(), step(deployment.context.emit, "Stop the server"):
+        head.call("stop")
+        deployment.note_state("stopped")

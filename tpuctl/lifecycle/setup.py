@@ -1,0 +1,117 @@
+"""Bringing every host to the plan: files, scripts, the install, the device check and the weights."""
+
+from pathlib import Path
+
+from tpuctl.agent.protocol import Json, StepSpec, TaskState
+from tpuctl.clock import span
+from tpuctl.errors import InstallError
+from tpuctl.events import StepEvent, StepStatus
+from tpuctl.lifecycle import host_plan, logs
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.host_plan import Results
+from tpuctl.lifecycle.logs import LogSource
+from tpuctl.lifecycle.plan import Plan
+from tpuctl.lifecycle.vm import Fleet, Vm
+from tpuctl.ssh import transfer
+from tpuctl.ssh.agent_client import error_from
+from tpuctl.state.files import write_atomically
+
+FROZEN_FILE = "requirements.txt"
+_RESUMES = 3
+_TITLES = {"setup-host": "Host setup", "setup-runtime": "Runtime setup"}
+
+
+def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) -> tuple[str, Results]:
+    """Return the deployment's folder on the first host, and the results of its steps."""
+    clock = deployment.context.clock
+    steps = host_plan.steps(plan)
+    started = _apply(fleet, plan, steps)
+    if started:
+        deployment.note_state("starting")
+    resumes = 0
+    for _ in clock.polls(deadline - clock.monotonic(), slowest=1):
+        deployment.require_wanted()
+        statuses = fleet.each(lambda vm: vm.call("status"))
+        states = {
+            step["name"]: [host["steps"].get(step["name"], {"status": "absent"}) for host in statuses]
+            for step in steps
+        }
+        results = {name: hosts[0]["result"] for name, hosts in states.items() if hosts[0]["status"] == "done"}
+        host_plan.pin_results(plan, results)
+        with deployment.edit() as record:
+            record.pins = plan.pins.with_recorded()
+        _report(deployment, states, started)
+        _raise_first_failure(fleet, states)
+        unfinished = {state["status"] for hosts in states.values() for state in hosts} - {"done"}
+        if not unfinished:
+            _wrap_up(deployment, plan, fleet.head, results, started)
+            return statuses[0]["root"], results
+        if unfinished != {"running"}:  # a reboot, or the out-of-memory killer
+            resumes += 1
+            if resumes > _RESUMES:
+                raise InstallError(
+                    "The set-up keeps being killed on the VM.", "Look with: tpuctl ssh -- sudo dmesg"
+                )
+            started |= _apply(fleet, plan, steps)
+    raise InstallError(
+        f"The set-up was not finished after {span(plan.recipe.limits.ready)}.",
+        "Raise limits.ready. On a TPU that is kept, the set-up goes on and `tpuctl up` waits for it again.",
+    )
+
+
+def _apply(fleet: Fleet, plan: Plan, steps: list[StepSpec]) -> set[str]:
+    request = {
+        "steps": steps,
+        "surroundings": host_plan.surroundings(plan.recipe),
+        "recipe": {"requested": plan.requested.to_json(), "effective": plan.recipe.to_json()},
+        "secret_names": plan.secret_names,
+        "secret_values": plan.secret_values,
+    }
+
+    def apply(vm: Vm) -> list[str]:
+        uploads = plan.recipe.install.files
+        if uploads and (folder := vm.call("uploads", {"steps": steps})["folder"]):
+            for index, upload in enumerate(uploads):
+                transfer.upload(vm.connect(), Path(upload.source), f"{folder}/{index}")
+        names: list[str] = vm.call("apply", request, timeout=300)["started"]
+        return names
+
+    return {name for names in fleet.each(apply) for name in names}
+
+
+def _report(deployment: Deployment, states: dict[str, list[TaskState]], started: set[str]) -> None:
+    for name, hosts in states.items():
+        state = min(hosts, key=lambda host: (host["status"] != "failed", host["status"] == "done"))
+        status: StepStatus
+        if state["status"] == "done":
+            status, detail = "done" if name in started else "unchanged", state["result"].get("summary", "")
+        elif state["status"] == "failed":
+            status, detail = "failed", ""
+        elif state["status"] == "running" and not state["waiting"]:
+            status, detail = "running", state.get("detail", "")
+            started.add(name)  # perhaps by an earlier command
+        else:
+            continue
+        title = _TITLES.get(name) or LogSource("steps", name).label.capitalize()
+        deployment.context.emit(StepEvent(title, status, detail))
+
+
+def _raise_first_failure(fleet: Fleet, states: dict[str, list[TaskState]]) -> None:
+    def check(vm: Vm) -> None:
+        for name, hosts in states.items():
+            if hosts[vm.worker]["status"] == "failed":
+                raise logs.with_excerpt(error_from(hosts[vm.worker]["error"]), vm, LogSource("steps", name))
+
+    fleet.each(check)
+
+
+def _wrap_up(deployment: Deployment, plan: Plan, head: Vm, results: Results, started: set[str]) -> None:
+    for name in started:
+        if warning := results[name].get("warning"):
+            deployment.context.warn(warning)
+    frozen = deployment.folder / FROZEN_FILE
+    if plan.recipe.install.method not in ("pip", "source"):
+        frozen.unlink(missing_ok=True)
+    elif "install" in started or not frozen.exists():
+        reply: Json = head.call("frozen")
+        write_atomically(frozen, (reply["text"] or "").encode())

@@ -1,0 +1,143 @@
+"""Starting, finding and stopping a deployment's tunnel process."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+from dataclasses import asdict, dataclass
+
+from filelock import FileLock
+
+from tpuctl import background
+from tpuctl.errors import SshError, TunnelError, UsageError
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.ssh.tunnel import listen
+from tpuctl.state.files import is_held, write_atomically
+
+DEFAULT_PORT = 8000
+LOCK_FILE = "tunnel.lock"  # held by the tunnel's process
+_STATE_FILE = "tunnel.json"
+_CONNECT_SECONDS = 45
+
+
+@dataclass
+class TunnelState:
+    pid: int
+    port: int
+    remote_port: int
+    connected: bool = False
+    problem: str | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}/v1"
+
+    def publish(self, deployment: Deployment) -> None:
+        write_atomically(deployment.folder / _STATE_FILE, json.dumps(asdict(self)).encode())
+
+
+def running(deployment: Deployment) -> TunnelState | None:
+    if not is_held(deployment.folder / LOCK_FILE):
+        return None
+    try:
+        stored = json.loads((deployment.folder / _STATE_FILE).read_bytes())
+    except FileNotFoundError:
+        return None
+    return TunnelState(**{key: stored[key] for key in TunnelState.__annotations__})
+
+
+def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState:
+    """The tunnel, connected. It is started if it is not running, or not as asked."""
+    context = deployment.context
+    with FileLock(deployment.folder / "tunnel-control.lock"):
+        state = running(deployment)
+        wanted = (local_port or (state and state.port), remote_port(deployment))
+        if state and (state.port, state.remote_port) == wanted:
+            process = None
+        else:
+            # Bound here and handed over, so that nothing can take the port in between.
+            with take_over(deployment, local_port) as listener:
+                args = ["tunnel", deployment.record.id, str(listener.fileno())]
+                process = background.spawn(
+                    context.daemon_module, args, deployment.folder / "tunnel.log", [listener.fileno()]
+                )
+        for _ in context.clock.polls(_CONNECT_SECONDS, slowest=0.1):
+            state = running(deployment)
+            if state and state.connected:
+                return state
+            if (process.poll() is not None) if process else not state:
+                break
+    deployment.require_tpu()
+    problem = state and state.problem
+    raise SshError(
+        f"The tunnel is not connected: {problem or background.last_line(deployment.folder / 'tunnel.log')}",
+        "It keeps trying in the background." if state else "Run `tpuctl tunnel` to try again.",
+    )
+
+
+def remote_port(deployment: Deployment) -> int:
+    record = deployment.record
+    if not record.effective["serve"]:
+        raise UsageError(f"{record.name} is a bare TPU: it has no server to tunnel to.", "Use `tpuctl ssh`.")
+    if not record.hosts:
+        raise SshError(
+            f"{record.name} has no VM yet: it is {deployment.require_tpu().detail}.", "Wait for `tpuctl up`."
+        )
+    port: int = record.effective["serve"][0]["port"]
+    return port
+
+
+def take_over(deployment: Deployment, local_port: int | None) -> socket.socket:
+    """Listen for a new tunnel, and stop the old one. If the port cannot be had, the old one lives on."""
+    state = running(deployment)
+    if local_port and not (state and state.port == local_port):
+        listener = listen_on(local_port)
+        stop(deployment)
+    else:
+        stop(deployment)
+        listener = _listen_near(
+            deployment.context, local_port or deployment.record.local_port or DEFAULT_PORT
+        )
+    (deployment.folder / _STATE_FILE).unlink(missing_ok=True)
+    with deployment.edit() as record:
+        record.local_port = listener.getsockname()[1]
+    return listener
+
+
+def listen_on(port: int) -> socket.socket:
+    try:
+        return listen(port)
+    except OSError as error:
+        reason = os.strerror(error.errno).lower() if error.errno else "address already in use"
+        raise TunnelError(
+            f"Cannot listen on local port {port}: {reason}.",
+            "Choose another with --local-port, or leave it out to get a free one.",
+        ) from None
+
+
+def _listen_near(context: Context, preferred: int) -> socket.socket:
+    for port in range(preferred, min(preferred + 100, 65536)):
+        with contextlib.suppress(OSError):
+            listener = listen(port)
+            break
+    else:
+        listener = listen_on(0)
+    if (port := listener.getsockname()[1]) != preferred:
+        context.warn(f"Local port {preferred} is taken, so the tunnel uses {port}.")
+    return listener
+
+
+def stop(deployment: Deployment) -> bool:
+    """Whether there was a tunnel to stop."""
+    asked = False
+    for waited in deployment.context.clock.polls(10, slowest=0.05):
+        if not is_held(deployment.folder / LOCK_FILE):
+            break
+        state = running(deployment)
+        if state and (not asked or waited > 5):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(state.pid, signal.SIGKILL if asked else signal.SIGTERM)
+            asked = True
+    return asked

@@ -1,0 +1,76 @@
+"""The tunnel's process: it keeps the local port, and builds the link behind it as often as needed."""
+
+import contextlib
+import os
+import random
+import socket
+from collections.abc import Callable
+
+from filelock import FileLock, Timeout
+
+from tpuctl.agent.machine import allow_many_files
+from tpuctl.errors import AccessError, CloudUnavailableError, InstallError, SshError, TunnelError
+from tpuctl.lifecycle import tunnel
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.tunnel import TunnelState
+from tpuctl.lifecycle.vm import Vm
+from tpuctl.ssh.tunnel import forward
+
+_HOLD_CLIENTS_SECONDS = 20  # new clients wait out a short outage, and are turned away in a long one
+_SLOWEST_RETRY = 10
+
+
+def keep(
+    deployment: Deployment, listener: socket.socket, on_first_link: Callable[[TunnelState], None]
+) -> None:
+    """Runs until it is stopped, or raises because the TPU is gone."""
+    context = deployment.context
+    allow_many_files()
+    state = TunnelState(os.getpid(), listener.getsockname()[1], tunnel.remote_port(deployment))
+    lost_at, announced = context.clock.monotonic(), False
+    with _only_tunnel(deployment), listener:
+        state.publish(deployment)
+        while True:
+            deployment.require_wanted()
+            vm = Vm(deployment, 0, timeout=15)
+            try:
+                far_end = vm.stream("tunnel", {"port": state.remote_port})
+                _report(deployment, state, None)
+                if not announced:
+                    announced = True
+                    on_first_link(state)
+                forward(listener, far_end)
+            except (SshError, InstallError, AccessError, CloudUnavailableError) as error:
+                if state.connected:
+                    lost_at = context.clock.monotonic()
+                _report(deployment, state, error.message)
+            finally:
+                vm.close()
+            outage = context.clock.monotonic() - lost_at
+            if outage > _HOLD_CLIENTS_SECONDS:
+                _turn_away(listener)
+            context.clock.sleep(random.uniform(0.5, 1) * min(0.2 + outage / 4, _SLOWEST_RETRY))
+
+
+def _only_tunnel(deployment: Deployment) -> contextlib.AbstractContextManager[object]:
+    try:
+        return FileLock(deployment.folder / tunnel.LOCK_FILE).acquire(timeout=2)
+    except Timeout:
+        raise TunnelError(f"Another tunnel to {deployment.record.name} has just started.") from None
+
+
+def _report(deployment: Deployment, state: TunnelState, problem: str | None) -> None:
+    if problem and problem != state.problem:
+        deployment.context.warn(f"{problem} Reconnecting.")
+    elif state.problem and not problem:
+        deployment.context.say("The tunnel is connected again.")
+    state.connected, state.problem = problem is None, problem
+    with contextlib.suppress(OSError):  # a full disk is no reason to stop forwarding
+        state.publish(deployment)
+
+
+def _turn_away(listener: socket.socket) -> None:
+    listener.setblocking(False)
+    with contextlib.suppress(OSError):
+        while True:
+            listener.accept()[0].close()

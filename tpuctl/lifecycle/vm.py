@@ -1,0 +1,147 @@
+"""Reaching a deployment's hosts, patiently, and noticing when the TPU itself is the trouble."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+from tpuctl.agent.protocol import Json
+from tpuctl.errors import AccessError, CloudUnavailableError, HostKeyError, SshError, TpuctlError
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.ssh import agent_client
+from tpuctl.ssh.agent_client import Answer
+from tpuctl.ssh.connection import Address, Connection, KeyRefusedError
+from tpuctl.state.record import HostRecord
+
+T = TypeVar("T")
+BOOT_SECONDS = 600.0
+_KEY_SECONDS = 180  # for the guest agent to create the user, and to replace the image's host keys
+_THREADS = 16
+_CALL_TRIES = 4
+
+
+class Vm:
+    def __init__(self, deployment: Deployment, worker: int, patience: float = 0, timeout: float = 20) -> None:
+        self._deployment = deployment
+        self.worker = worker
+        self._patience = patience
+        self._timeout = timeout
+        self._connection: Connection | None = None
+
+    def connect(self, on_wait: Callable[[str], None] | None = None) -> Connection:
+        if self._connection and self._connection.is_open:
+            return self._connection
+        refused_since = None
+        for waited in self._deployment.context.clock.polls(self._patience, slowest=5):
+            try:
+                self._connection = self._try_twice()
+                return self._connection
+            except SshError as error:
+                problem = error
+            if isinstance(problem, KeyRefusedError | HostKeyError):
+                refused_since = waited if refused_since is None else refused_since
+                impostor = isinstance(problem, HostKeyError) and self._host().host_key
+                if impostor or waited - refused_since > _KEY_SECONDS:
+                    break
+            if on_wait:
+                on_wait(f"waiting for the VM: {problem.message}")
+        problem.hint = problem.hint or "Check that the network's firewall lets this machine reach port 22."
+        raise problem
+
+    def call(self, operation: str, request: Json | None = None, timeout: float = 120) -> Json:
+        """Every operation can be repeated safely, so a dropped connection is only a delay."""
+        for tries_left in reversed(range(_CALL_TRIES if self._patience else 1)):
+            connection = self.connect()
+            try:
+                answer = agent_client.ask(
+                    connection, self._deployment.record.id, operation, request or {}, timeout
+                )
+                break
+            except SshError:
+                connection.close()
+                if not tries_left:
+                    raise
+        answer.process.close()
+        return answer.reply
+
+    def stream(self, operation: str, request: Json) -> Answer:
+        return agent_client.ask(self.connect(), self._deployment.record.id, operation, request, self._timeout)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _host(self) -> HostRecord:
+        deployment = self._deployment
+        if not deployment.record.hosts:
+            detail = deployment.require_tpu().detail
+            if not deployment.record.hosts:
+                raise SshError(
+                    f"{deployment.record.name} has no VM yet: it is {detail}.", "Wait for `tpuctl up`."
+                )
+        return deployment.record.hosts[self.worker]
+
+    def _try_twice(self) -> Connection:
+        """The recorded address first, since it needs no call to the cloud. Then whatever has changed."""
+        host = self._host()
+        try:
+            return self._open([host.host_key] if host.host_key else self._published_keys())
+        except SshError as error:
+            with contextlib.suppress(AccessError, CloudUnavailableError):
+                self._deployment.require_tpu()
+                now = self._host()
+                # A repaired VM has new keys. Only Google's word can replace the pinned one.
+                rekeyed = isinstance(error, HostKeyError) and host.host_key and self._published_keys()
+                if rekeyed or now != host:
+                    return self._open(rekeyed or ([now.host_key] if now.host_key else self._published_keys()))
+            raise
+
+    def _published_keys(self) -> list[str]:
+        return self._deployment.provider.host_keys(
+            self._deployment.record.attempt(self._host().resource_id).ref, self.worker
+        )
+
+    def _open(self, trusted: list[str]) -> Connection:
+        deployment, host = self._deployment, self._host()
+        address = Address(host.address, host.port, deployment.record.ssh_user, deployment.key_file)
+        connection = Connection(address, trusted, self._timeout)
+        if connection.host_key != host.host_key:
+            if not trusted:
+                deployment.context.say(
+                    "Google published no host key, so the one shown now is trusted from here on."
+                )
+            with deployment.edit() as record:
+                for recorded in record.hosts:
+                    if (recorded.node_uid, recorded.worker) == (host.node_uid, host.worker):
+                        recorded.host_key = connection.host_key
+        return connection
+
+
+class Fleet:
+    """All hosts of a deployment. The first one runs the servers."""
+
+    def __init__(self, deployment: Deployment, patience: float = 0, timeout: float = 20) -> None:
+        workers = range(len(deployment.record.hosts) or 1)
+        self.vms = [Vm(deployment, worker, patience, timeout) for worker in workers]
+        self.head = self.vms[0]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for vm in self.vms:
+            vm.close()
+
+    def each(self, work: Callable[[Vm], T]) -> list[T]:
+        if len(self.vms) == 1:
+            return [work(self.head)]
+
+        def naming_the_host(vm: Vm) -> T:
+            try:
+                return work(vm)
+            except TpuctlError as error:
+                error.message = f"Host {vm.worker}: {error.message}"
+                raise
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return list(pool.map(naming_the_host, self.vms))

@@ -1,0 +1,203 @@
+"""The Cloud TPU API's routes, apart from any HTTP server."""
+
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from tpuctl.recipe import accelerators
+from tpuctl.sandbox import documents
+from tpuctl.sandbox.cloud import Cloud, Json, Queued
+
+_ROUTE = re.compile(r"/(v2|v2alpha1)/projects/([^/]+)/locations/([^/]+)/(\w+)(?:/([^/:]+))?(?::(\w+))?")
+_PAGE_SIZE = 50
+_STATUS_NAMES = {
+    400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND",
+    409: "ALREADY_EXISTS", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE",
+}  # fmt: skip
+_CALL_FAULTS = {
+    "expired-token": (401, "Request had invalid authentication credentials."),
+    "forbidden": (403, "Permission 'tpu.nodes.get' denied on the resource."),
+    "rate-limit": (429, "Quota exceeded for 'Maximum number of requests per minute'."),
+    "server-error": (503, "The service is currently unavailable."),
+}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        self.status = status
+        self.body = {"error": {"code": status, "message": message, "status": _STATUS_NAMES[status]}}
+
+
+class LostReply(Exception):
+    """The call took effect, and its caller must not learn of it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    version: str
+    project: str
+    zone: str
+    name: str
+    query: Mapping[str, str]
+    body: Json
+
+    @property
+    def numeric_enums(self) -> bool:
+        return "enum-encoding=int" in self.query.get("$alt", "")
+
+
+class Api:
+    def __init__(self, cloud: Cloud) -> None:
+        self.cloud = cloud
+        self._projects: dict[str, str] = {}  # by number
+        self._operations: dict[str, Callable[[], Json | None]] = {}  # the outcome, once there is one
+
+    def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
+        match = _ROUTE.fullmatch(path)
+        routes: dict[tuple[str, str, bool, str | None], Callable[[Call], Json]] = {
+            ("POST", "queuedResources", False, None): self._create,
+            ("GET", "queuedResources", False, None): self._list,
+            ("GET", "queuedResources", True, None): self._get,
+            ("DELETE", "queuedResources", True, None): self._delete,
+            ("GET", "nodes", True, None): self._get_node,
+            ("DELETE", "nodes", True, None): self._delete_node,
+            ("POST", "nodes", True, "getGuestAttributes"): self._guest_attributes,
+            ("GET", "operations", True, None): self._get_operation,
+        }
+        if not match or not (route := routes.get((method, match[4], bool(match[5]), match[6]))):
+            raise Refusal(400, f"The sandbox does not have {method} {path}.")
+        project = self._projects.get(match[2], match[2])
+        self._projects[documents.project_number(project)] = project
+        call = Call(match[1], project, match[3], match[5], query, body)
+        self.cloud.advance()
+        for fault, (status, message) in _CALL_FAULTS.items():
+            if self.cloud.faults.strikes(fault, call.zone):
+                raise Refusal(status, message)
+        reply = route(call)
+        if route in (self._create, self._delete) and self.cloud.faults.strikes("lost-reply", call.zone):
+            raise LostReply
+        return reply
+
+    def _create(self, call: Call) -> Json:
+        name, request_id = call.query.get("queuedResourceId", ""), call.query.get("requestId")
+        queued = self.cloud.find(call.project, call.zone, name)
+        if queued and not (request_id and queued.request_id == request_id):
+            raise Refusal(409, f"Resource '{name}' already exists.")
+        if not queued:
+            _check_request(call, name)
+            if self.cloud.faults.strikes("quota", call.zone):
+                raise Refusal(
+                    429,
+                    f"Quota limit 'TPUV6EPerProjectPerZone' exceeded. Limit: 0 in zone {call.zone}.",
+                )
+            if self.cloud.faults.strikes("create-error", call.zone):
+                return self._operation(
+                    call, lambda: {"error": {"code": 8, "message": "Insufficient capacity."}}
+                )
+        made = queued or self.cloud.add(call.project, call.zone, name, call.body, request_id)
+        kind = {"@type": f"type.googleapis.com/google.cloud.tpu.{call.version}.QueuedResource"}
+        return self._operation(
+            call,
+            lambda: (
+                None
+                if made.state == "CREATING"
+                else {"response": {**kind, **documents.queued_resource(made)}}
+            ),
+        )
+
+    def _list(self, call: Call) -> Json:
+        found = [q for q in self.cloud.resources if q.project == call.project and call.zone in ("-", q.zone)]
+        dark = sorted({q.zone for q in found if self.cloud.faults.strikes("unreachable", q.zone)})
+        found = [queued for queued in found if queued.zone not in dark]
+        start = int(call.query.get("pageToken") or 0)
+        end = start + min(int(call.query.get("pageSize") or _PAGE_SIZE), _PAGE_SIZE)
+        page = {
+            "queuedResources": [documents.queued_resource(q, call.numeric_enums) for q in found[start:end]],
+            "nextPageToken": str(end) if end < len(found) else None,
+            "unreachable": [documents.location(call.project, zone) for zone in dark],
+        }
+        return {key: value for key, value in page.items() if value}
+
+    def _get(self, call: Call) -> Json:
+        return documents.queued_resource(self._queued(call), call.numeric_enums)
+
+    def _delete(self, call: Call) -> Json:
+        queued = self._queued(call)
+        if not self.cloud.delete(queued, force=call.query.get("force", "").lower() == "true"):
+            refusal = {
+                "code": 9,
+                "message": f"DeleteQueuedResource is not supported when state is {queued.state}",
+            }
+            return self._operation(call, lambda: {"error": refusal})
+        return self._operation(call, lambda: None if queued in self.cloud.resources else _EMPTY)
+
+    def _get_node(self, call: Call) -> Json:
+        return documents.node(self._with_node(call), call.numeric_enums)
+
+    def _delete_node(self, call: Call) -> Json:
+        queued = self._with_node(call)
+        self.cloud.suspend(queued, "USER")
+        return self._operation(call, lambda: None if queued.ssh_ports else _EMPTY)
+
+    def _guest_attributes(self, call: Call) -> Json:
+        queued = self._with_node(call)
+        if self.cloud.faults.strikes("no-guest-attributes", call.zone):
+            raise Refusal(400, "Constraint constraints/compute.disableGuestAttributesAccess violated.")
+        return documents.guest_attributes(queued, call.body.get("workerIds", []))
+
+    def _get_operation(self, call: Call) -> Json:
+        if call.name not in self._operations:
+            raise Refusal(404, f"Resource 'operations/{call.name}' was not found")
+        outcome = self._operations[call.name]()
+        return {**_operation_head(call, call.name), "done": outcome is not None, **(outcome or {})}
+
+    def _operation(self, call: Call, outcome: Callable[[], Json | None]) -> Json:
+        name = f"operation-{secrets.token_hex(8)}"
+        self._operations[name] = outcome
+        return {**_operation_head(call, name), "done": False}
+
+    def _queued(self, call: Call) -> Queued:
+        if queued := self.cloud.find(call.project, call.zone, call.name):
+            return queued
+        raise Refusal(404, f"Resource 'queuedResources/{call.name}' was not found")
+
+    def _with_node(self, call: Call) -> Queued:
+        for queued in self.cloud.resources:
+            if queued.ssh_ports and (queued.project, queued.zone, queued.spec["nodeId"]) == (
+                call.project,
+                call.zone,
+                call.name,
+            ):
+                return queued
+        raise Refusal(404, f"Resource 'nodes/{call.name}' was not found")
+
+
+_EMPTY = {"response": {"@type": "type.googleapis.com/google.protobuf.Empty"}}
+
+
+def _operation_head(call: Call, name: str) -> Json:
+    return {
+        "name": f"{documents.location(documents.project_number(call.project), call.zone)}/operations/{name}",
+        "metadata": {
+            "@type": "type.googleapis.com/google.cloud.common.OperationMetadata",
+            "apiVersion": call.version,
+        },
+    }
+
+
+def _check_request(call: Call, name: str) -> None:
+    try:
+        spec = call.body["tpu"]["nodeSpec"][0]
+        accelerator, _runtime, node_id = (
+            spec["node"]["acceleratorType"],
+            spec["node"]["runtimeVersion"],
+            spec["nodeId"],
+        )
+        shape = accelerators.lookup(accelerator)
+    except (LookupError, TypeError, ValueError):
+        raise Refusal(400, "The request needs one node spec with an id, a type and a runtime.") from None
+    if not all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", text) for text in (name, node_id)):
+        raise Refusal(400, f"Invalid resource id '{name}'.")
+    if not shape or call.zone not in shape.family.zones:
+        raise Refusal(400, f'Accelerator type "{accelerator}" was not found in zone "{call.zone}".')

@@ -1,0 +1,140 @@
+"""Queued resources and how they move from state to state."""
+
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tpuctl.sandbox.faults import Faults
+
+Json = dict[str, Any]
+_SECONDS_IN = {
+    "CREATING": 0.1,
+    "WAITING_FOR_RESOURCES": 0.3,
+    "PROVISIONING": 0.6,
+    "SUSPENDING": 0.3,
+    "DELETING": 0.3,
+}
+_DELETABLE = ("WAITING_FOR_RESOURCES", "FAILED", "SUSPENDED")
+_SECONDS_TO_SSH = 0.3
+
+
+@dataclass
+class Queued:
+    project: str
+    zone: str
+    id: str
+    body: Json
+    request_id: str | None
+    created: float
+    since: float
+    state: str = "CREATING"
+    initiator: str | None = None
+    error: Json | None = None
+    uid: str = field(default_factory=lambda: str(secrets.randbits(62)))
+    ssh_ports: list[int] = field(default_factory=list)  # empty while there is no node
+    host_keys: list[str] = field(default_factory=list)
+    accepts_ssh: bool = False
+
+    @property
+    def spec(self) -> Json:
+        spec: Json = self.body["tpu"]["nodeSpec"][0]
+        return spec
+
+
+class Machines(Protocol):
+    """What stands in for the VMs."""
+
+    def boot(self, queued: Queued) -> None:
+        """Fill in its `ssh_ports` and `host_keys`, keeping those that it has."""
+
+    def halt(self, queued: Queued) -> None:
+        """End its connections and processes."""
+
+    def destroy(self, queued: Queued) -> None: ...
+
+
+class Cloud:
+    def __init__(self, machines: Machines, now: Callable[[], float], pace: float = 1) -> None:
+        self.machines = machines
+        self.now = now
+        self.pace = pace  # how much slower than its usual haste
+        self.faults = Faults()
+        self.resources: list[Queued] = []
+
+    def find(self, project: str, zone: str, name: str) -> Queued | None:
+        return next((q for q in self.resources if (q.project, q.zone, q.id) == (project, zone, name)), None)
+
+    def add(self, project: str, zone: str, name: str, body: Json, request_id: str | None) -> Queued:
+        queued = Queued(project, zone, name, body, request_id, self.now(), self.now())
+        self.resources.append(queued)
+        return queued
+
+    def delete(self, queued: Queued, force: bool) -> bool:
+        """Whether its state allows it."""
+        allowed = queued.state in _DELETABLE or (force and queued.state == "ACTIVE")
+        if allowed:
+            self._move(queued, "DELETING")
+        return allowed
+
+    def suspend(self, queued: Queued, initiator: str) -> None:
+        """End the node and leave the request: a preemption when the SERVICE does it."""
+        if queued.state == "ACTIVE":
+            queued.initiator = initiator
+            queued.accepts_ssh = False
+            self._move(queued, "SUSPENDING")
+            self.machines.halt(queued)
+
+    def reboot(self, queued: Queued) -> None:
+        if queued.state == "ACTIVE":
+            queued.accepts_ssh, queued.since = False, self.now()
+            self.machines.halt(queued)
+            self.machines.boot(queued)
+
+    def advance(self) -> None:
+        for queued in list(self.resources):
+            waited = (self.now() - queued.since) / self.pace
+            if queued.state == "ACTIVE":
+                queued.accepts_ssh = waited >= _SECONDS_TO_SSH
+            elif waited >= _SECONDS_IN.get(queued.state, float("inf")):
+                self._leave_state(queued)
+
+    def _leave_state(self, queued: Queued) -> None:
+        if queued.state == "CREATING":
+            self._move(queued, "WAITING_FOR_RESOURCES")
+        elif queued.state == "WAITING_FOR_RESOURCES":
+            self._leave_queue(queued)
+        elif queued.state == "PROVISIONING":
+            if not self.faults.strikes("slow-provisioning", queued.zone):
+                self.machines.boot(queued)
+                self._move(queued, "ACTIVE")
+        else:
+            if queued.ssh_ports:
+                self.machines.destroy(queued)
+                queued.ssh_ports = []
+            if queued.state == "SUSPENDING":
+                self._move(queued, "SUSPENDED")
+            else:
+                self.resources.remove(queued)
+
+    def _leave_queue(self, queued: Queued) -> None:
+        validity = queued.body.get("queueingPolicy", {}).get("validUntilDuration", "infs")
+        if self.now() - queued.created > float(validity.removesuffix("s")):
+            self._fail(queued, 4, "The request was not fulfilled before its valid-until time.")
+        elif self.faults.strikes("no-capacity", queued.zone):
+            self._fail(queued, 8, f'There is no more capacity in the zone "{queued.zone}".')
+        elif not self.faults.strikes("stockout", queued.zone):
+            self._move(queued, "PROVISIONING")
+
+    def _fail(self, queued: Queued, code: int, message: str) -> None:
+        # The client library cannot parse a detail whose type it has not imported.
+        detail = {"@type": "type.googleapis.com/google.cloud.tpu.internal.FailureDetail", "retryable": False}
+        queued.error = {
+            "code": code,
+            "message": f"{message} [EID: 0x{secrets.token_hex(8)}]",
+            "details": [detail],
+        }
+        self._move(queued, "FAILED")
+
+    def _move(self, queued: Queued, state: str) -> None:
+        queued.state, queued.since = state, self.now()

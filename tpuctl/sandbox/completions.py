@@ -1,0 +1,121 @@
+"""OpenAI's completion requests and the shapes of their answers."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tpuctl.sandbox.model import Model, Sampling
+
+Json = dict[str, Any]
+
+
+class _TextPart(BaseModel):
+    text: str
+
+
+class _Message(BaseModel):
+    role: str
+    content: str | list[_TextPart] | None = None
+
+    def as_text(self) -> dict[str, str]:
+        parts = (
+            [part.text for part in self.content] if isinstance(self.content, list) else [self.content or ""]
+        )
+        return {"role": self.role, "content": "\n".join(parts)}
+
+
+class Request(BaseModel):
+    model: str | None = None
+    prompt: str | tuple[str] = ""
+    messages: list[_Message] = []
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    stop: str | list[str] | None = None
+    n: Literal[1] | None = None
+    stream: bool | None = None
+    stream_options: dict[str, bool] | None = None
+    ignore_eos: bool = False
+
+
+class Completion:
+    """One request being answered. Raises ValueError for one that cannot be."""
+
+    def __init__(self, model: Model, name: str, context: int, request: Request, chat: bool) -> None:
+        self._model, self._chat = model, chat
+        if chat:
+            text = (
+                model.chat_prompt([message.as_text() for message in request.messages])
+                if request.messages
+                else ""
+            )
+        else:
+            text = request.prompt if isinstance(request.prompt, str) else request.prompt[0]
+        self.prompt = model.encode(text)
+        if not self.prompt:
+            raise ValueError("The prompt is empty.")
+        room = context - len(self.prompt)
+        wanted = request.max_completion_tokens or request.max_tokens or (room if chat else 16)
+        if not 0 < wanted <= room:
+            raise ValueError(
+                f"This model's maximum context length is {context} tokens, and the request needs more."
+            )
+        temperature = (
+            0.3 if request.temperature is None else request.temperature
+        )  # so small a model rambles at 1
+        self._sampling = Sampling(wanted, temperature, request.top_p or 1, request.ignore_eos)
+        self._stops = [
+            stop for stop in ([request.stop] if isinstance(request.stop, str) else request.stop or []) if stop
+        ]
+        self._head = {
+            "id": f"{'chat' if chat else ''}cmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": name,
+        }
+        self.generated = 0
+        self.finish_reason = "stop"
+
+    def pieces(self) -> Iterator[str]:
+        held = ""  # may be the start of a stop string
+        for text in self._model.generate(self.prompt, self._sampling):
+            self.generated += 1
+            held += text
+            if cuts := [held.index(stop) for stop in self._stops if stop in held]:
+                yield held[: min(cuts)]
+                return
+            safe = max(len(held) - max(map(len, self._stops), default=1) + 1, 0)
+            yield held[:safe]
+            held = held[safe:]
+        if self.generated >= self._sampling.max_tokens:
+            self.finish_reason = "length"
+        if held:
+            yield held
+
+    def usage(self) -> Json:
+        total = len(self.prompt) + self.generated
+        return {"prompt_tokens": len(self.prompt), "completion_tokens": self.generated, "total_tokens": total}
+
+    def whole(self, text: str) -> Json:
+        content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": self.finish_reason}
+        kind = "chat.completion" if self._chat else "text_completion"
+        return {**self._head, "object": kind, "choices": [choice], "usage": self.usage()}
+
+    def chunk(self, text: str, last: bool = False) -> Json:
+        delta = {"content": text, **({"role": "assistant"} if self.generated <= 1 and not last else {})}
+        content = {"delta": delta} if self._chat else {"text": text}
+        choice = {
+            "index": 0,
+            **content,
+            "logprobs": None,
+            "finish_reason": self.finish_reason if last else None,
+        }
+        return {
+            **self._head,
+            "object": "chat.completion.chunk" if self._chat else "text_completion",
+            "choices": [choice],
+        }

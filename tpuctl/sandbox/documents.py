@@ -1,0 +1,86 @@
+"""The sandbox's resources as the TPU API's JSON, with the habits of the real one."""
+
+import zlib
+from datetime import UTC, datetime
+
+from tpuctl.cloud.tpu_wire import SSH_PORTS_KEY
+from tpuctl.sandbox.cloud import Json, Queued
+
+_REQUEST_STATES = {
+    "CREATING": 1, "PROVISIONING": 3, "FAILED": 4, "DELETING": 5,
+    "ACTIVE": 6, "SUSPENDING": 7, "SUSPENDED": 8, "WAITING_FOR_RESOURCES": 9,
+}  # fmt: skip
+_INITIATORS = {"USER": 1, "SERVICE": 2}
+_NODE_STATES = {"READY": 2, "DELETING": 5, "PREEMPTED": 11}
+# The service sends fields that the client library does not have.
+_UNKNOWN_TO_THE_LIBRARY = {"useTpuVm": True, "bootDiskConfig": {}, "protectionTier": "STANDARD"}
+
+
+def project_number(project: str) -> str:
+    return str(10**11 + zlib.crc32(project.encode()))
+
+
+def location(project: str, zone: str) -> str:
+    return f"projects/{project}/locations/{zone}"
+
+
+def queued_resource(queued: Queued, numeric_enums: bool = False) -> Json:
+    state: Json = {"state": _REQUEST_STATES[queued.state] if numeric_enums else queued.state}
+    if queued.initiator:
+        state["stateInitiator"] = _INITIATORS[queued.initiator] if numeric_enums else queued.initiator
+    if queued.state == "FAILED":
+        state["failedData"] = {"error": queued.error}
+    spec = {
+        **queued.spec,
+        "parent": location(project_number(queued.project), queued.zone),
+        "node": {**queued.spec["node"], **_UNKNOWN_TO_THE_LIBRARY, "queuedResource": _numbered_name(queued)},
+    }
+    return {
+        **queued.body,
+        "name": f"{location(queued.project, queued.zone)}/queuedResources/{queued.id}",
+        "createTime": _time(queued.created),
+        "tpu": {"nodeSpec": [spec]},
+        "state": state,
+    }
+
+
+def node(queued: Queued, numeric_enums: bool = False) -> Json:
+    asked = queued.spec["node"]
+    state = (
+        "READY" if queued.state == "ACTIVE" else "PREEMPTED" if queued.initiator == "SERVICE" else "DELETING"
+    )
+    public = asked.get("networkConfig", {}).get("enableExternalIps")
+    # The port of an endpoint is the TPU runtime's, not SSH's.
+    endpoint = {
+        "ipAddress": "127.0.0.1",
+        "port": 8470,
+        "accessConfig": {"externalIp": "127.0.0.1"} if public else {},
+    }
+    return {
+        **asked,
+        **_UNKNOWN_TO_THE_LIBRARY,
+        "name": f"{location(project_number(queued.project), queued.zone)}/nodes/{queued.spec['nodeId']}",
+        "id": queued.uid,
+        "createTime": _time(queued.created),
+        "state": _NODE_STATES[state] if numeric_enums else state,
+        "queuedResource": _numbered_name(queued),
+        "networkEndpoints": [endpoint for _ in queued.ssh_ports],
+        "metadata": {**asked.get("metadata", {}), SSH_PORTS_KEY: " ".join(map(str, queued.ssh_ports))},
+    }
+
+
+def guest_attributes(queued: Queued, worker_ids: list[str]) -> Json:
+    workers = [int(worker) for worker in worker_ids if worker] or range(len(queued.host_keys))
+    keys = [queued.host_keys[worker].split() for worker in workers]
+    items = [{"namespace": "hostkeys", "key": kind, "value": value} for kind, value, *_ in keys]
+    return {
+        "guestAttributes": [{"queryPath": "hostkeys/", "queryValue": {"items": [item]}} for item in items]
+    }
+
+
+def _numbered_name(queued: Queued) -> str:
+    return f"{location(project_number(queued.project), queued.zone)}/queuedResources/{queued.id}"
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")

@@ -1,0 +1,40 @@
+"""Ways in which the sandbox's cloud can be told to misbehave."""
+
+from dataclasses import dataclass
+
+FAULTS = {
+    "stockout": "requests wait in the queue and are never granted",
+    "no-capacity": "requests are admitted, then fail for lack of capacity",
+    "quota": "creates are refused for quota",
+    "create-error": "the create's operation fails for lack of capacity",
+    "slow-provisioning": "requests stay in PROVISIONING, where they cannot be deleted",
+    "rate-limit": "calls are answered with 429",
+    "server-error": "calls are answered with 503",
+    "lost-reply": "creates and deletes take effect, but their replies are lost",
+    "expired-token": "calls are answered with 401",
+    "forbidden": "calls are answered with 403",
+    "unreachable": "the zone is missing from listings",
+    "no-guest-attributes": "host keys are not published",
+}
+
+
+@dataclass
+class Fault:
+    name: str
+    zone: str | None = None
+    count: int | None = None  # how many more times it strikes; None is until it is cleared
+
+
+class Faults:
+    def __init__(self) -> None:
+        self.active: list[Fault] = []
+
+    def strikes(self, name: str, zone: str) -> bool:
+        for fault in self.active:
+            if fault.name == name and fault.zone in (None, zone):
+                if fault.count is not None:
+                    fault.count -= 1
+                    if fault.count <= 0:
+                        self.active.remove(fault)
+                return True
+        return False

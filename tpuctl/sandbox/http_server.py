@@ -1,0 +1,73 @@
+"""The sandbox's API on a loopback port."""
+
+import json
+import secrets
+import socketserver
+import threading
+from collections.abc import Callable, Mapping
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tpuctl.sandbox.api import LostReply, Refusal
+from tpuctl.sandbox.cloud import Json
+
+Handle = Callable[[str, str, Mapping[str, str], Json], Json]
+
+
+class HttpServer(socketserver.ThreadingTCPServer):
+    """A create gives a shell as this user, so every call needs the token, which only this user can read."""
+
+    daemon_threads = True
+    allow_reuse_address = True
+    request_queue_size = 128
+
+    def __init__(self, handle: Handle, token: str, port: int = 0) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.handle = handle
+        self.token = token
+        self.lock = threading.Lock()  # one call at a time
+        self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
+
+    def start(self) -> None:
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: HttpServer
+
+    def _answer(self) -> None:
+        url = urlsplit(self.path)
+        data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        try:
+            given = self.headers.get("Authorization", "").encode()
+            if not secrets.compare_digest(given, f"Bearer {self.server.token}".encode()):
+                raise Refusal(401, "Request had invalid authentication credentials.")
+            with self.server.lock:
+                status, reply = (
+                    200,
+                    self.server.handle(
+                        self.command, unquote(url.path), dict(parse_qsl(url.query)), _parse(data)
+                    ),
+                )
+        except Refusal as refusal:
+            status, reply = refusal.status, refusal.body
+        except LostReply:
+            return
+        encoded = json.dumps(reply).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(encoded)))
+        self.end_headers()
+        self.wfile.write(encoded)
+
+    do_GET = do_POST = do_PATCH = do_DELETE = _answer
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def _parse(data: bytes) -> Json:
+    try:
+        return dict(json.loads(data or b"{}"))
+    except (ValueError, TypeError):
+        raise Refusal(400, "Invalid JSON payload received.") from None

@@ -1,0 +1,74 @@
+"""What the sandbox swaps in a recipe, and the words that say so."""
+
+import re
+import socket
+
+from tpuctl.recipe.install import Install
+from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import Server
+from tpuctl.state.record import Record
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# With these, a recipe could run its own code, write outside the sandbox, or divert the user's token.
+_POTENT = re.compile(
+    r"PATH|HOME|ENV|IFS|SHELL.*|BASH.*|PS4|TE?MP(DIR)?|GCONV_PATH|HF_ENDPOINT|.*_PROXY"
+    r"|(PYTHON|LD_|DYLD_|GLIBC_|MALLOC_|XDG_|OPENSSL_|SSL|MKL_|KMP_|GOMP_|INTEL_|TPUCTL_).*",
+    re.IGNORECASE,
+)
+
+
+def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tuple[Recipe, list[str]]:
+    """The recipe to run, and a line for each thing that was swapped."""
+    install = recipe.install
+    swaps = [
+        f"TPU: a folder and processes on this machine stand in for {recipe.tpu.type}",
+        f"install: {install.method} is skipped, and a small CPU server stands in for vLLM",
+    ]
+    swaps += [f"model: {MODEL} answers under the name {server.served_name}" for server in recipe.serve]
+    held_back = {
+        "install.setup": install.setup.host or install.setup.runtime,
+        "install.files": install.files,
+        "serve.launcher": any(server.launcher for server in recipe.serve),
+        **{f"env.{name}": True for name in recipe.env if _POTENT.fullmatch(name)},
+    }
+    if named := [field for field, used in held_back.items() if used]:
+        verb = "run on this machine, as asked" if run_commands else "dropped (--run-setup runs them here)"
+        swaps.append(f"{verb}: {', '.join(named)}")
+    if unused := [
+        f"install.{field}" for field in ("mounts", "docker_args", "packages") if getattr(install, field)
+    ]:
+        swaps.append(f"dropped: {', '.join(unused)}")
+
+    kept = {"setup": install.setup, "files": install.files} if run_commands else {}
+    ports = [server["port"] for server in existing.effective["serve"]] if existing else []
+    ports += [_free_port() for _ in recipe.serve[len(ports) :]]
+    swapped = {
+        "install": Install(method="none", check_devices=False).model_copy(update=kept),
+        "serve": [
+            _server(server, port, run_commands) for server, port in zip(recipe.serve, ports, strict=False)
+        ],
+        "env": {
+            name: value for name, value in recipe.env.items() if run_commands or not _POTENT.fullmatch(name)
+        },
+    }
+    return recipe.model_copy(update=swapped), swaps
+
+
+def _server(server: Server, port: int, run_commands: bool) -> Server:
+    # The VM's loopback is this machine's, so the recipe's port would collide with the tunnel's.
+    launcher = server.launcher if run_commands else []
+    return server.model_copy(
+        update={
+            "model": MODEL,
+            "name": server.served_name,
+            "revision": None,
+            "port": port,
+            "launcher": launcher,
+        }
+    )
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port: int = probe.getsockname()[1]
+        return port
