@@ -57,6 +57,6 @@ def _probe(worker: Worker, runtime: Runtime) -> Json:
         time.sleep(5)
     reports = [line.partition(_REPORT)[2] for line in lines if _REPORT in line]
     if not reports:
-        require_success("The device check", status or 1, _HINT)
+        require_success("The device check", status or 1, _HINT if "backend 'tpu'" in "".join(lines) else None)
     report: Json = json.loads(reports[-1])
     return report

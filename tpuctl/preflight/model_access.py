@@ -54,7 +54,7 @@ def check_access(repo: str, revision: str | None, token: str | None, endpoint: s
             lack = "your HF_TOKEN has no access to it" if token else "there is no HF_TOKEN"
             hint = f"Accept its licence at {page}, then export HF_TOKEN or run `hf auth login`."
             raise ModelAccessError(f"{repo} is gated, and {lack}.", hint) from None
-        if isinstance(error, errors.RepositoryNotFoundError):
+        if isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 401:
             hint = "Check serve.model. A private model needs an HF_TOKEN that can read it."
             raise ModelAccessError(f"The Hub has no model {repo}, or it is private.", hint) from None
         reason = f"HTTP {error.response.status_code}"

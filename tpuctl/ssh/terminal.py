@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import sys
 import termios
@@ -19,8 +18,8 @@ def run_attached(
     connection: Connection, argv: Sequence[str] | None, with_terminal: bool, output: BinaryIO
 ) -> int:
     """Run a command, or a login shell, and return its status."""
-    size = shutil.get_terminal_size()
-    terminal = (os.environ.get("TERM", "xterm"), size.columns, size.lines) if with_terminal else None
+    columns, lines = os.get_terminal_size(0) if os.isatty(0) else (80, 24)
+    terminal = (os.environ.get("TERM", "xterm"), columns, lines) if with_terminal else None
     process = connection.start(argv, terminal)
     process.drain_errors(lambda data: _write(sys.stderr.buffer, data))
     with _raw_terminal(process) if with_terminal and os.isatty(0) else contextlib.nullcontext():

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := TPUCTL_HOME=.demo $(BIN)/tpuctl
+
+.PHONY: demo test test-vllm lint constraints
+
+demo: .venv/sandbox-installed
+	@trap '$(DEMO) down --all --force' EXIT; trap 'exit 130' INT TERM; \
+	$(DEMO) up recipes/qwen2-v6e.yaml --sandbox --on-failure delete && \
+	echo '> What is the capital of France?' && \
+	$(DEMO) chat -m 'What is the capital of France?' --temperature 0
+
+test: .venv/dev-installed
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+test-vllm: .venv/dev-installed
+	$(BIN)/pytest -m vllm -s tests/real_vllm
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+constraints: $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[sandbox,dev]'
+	(head -n 1 constraints.txt; $(BIN)/python -m pip freeze --exclude-editable) > .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "tpuctl needs Python 3.11 or later")'
+	$(PYTHON) -m venv .venv
+
+.venv/sandbox-installed: EXTRAS := sandbox
+.venv/dev-installed: EXTRAS := sandbox,dev
+.venv/sandbox-installed .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@touch $@

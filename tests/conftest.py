@@ -1,0 +1,76 @@
+import os
+import signal
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.cli import Cli
+from tests.support.cloud import FakeClock, WatchedCloud
+from tests.support.hub import FakeHub
+from tests.support.network import SITE, Fence
+from tpuctl.sandbox.vm import OFF_GOOGLE_CLOUD
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+_USERS_OWN = (
+    "CLOUDSDK_",
+    "GOOGLE_",
+    "GCE_",
+    "TPUCTL_",
+    "HF_TOKEN",
+    "OPENAI_",
+    "VLLM_",
+    "NO_COLOR",
+    "FORCE_COLOR",
+    "COLUMNS",
+    "LINES",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fence(tmp_path_factory):
+    """No test reaches anything outside, or reads the user's own credentials."""
+    fence = Fence()
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job ignores it, as would its children
+    empty = tmp_path_factory.mktemp("no-settings")
+    for name in [name for name in os.environ if name.startswith(_USERS_OWN)]:
+        del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.update(
+        fence.environment(),
+        **OFF_GOOGLE_CLOUD,
+        PYTHONPATH=str(SITE),
+        TPUCTL_HOME=str(empty / "tpuctl"),
+        CLOUDSDK_CONFIG=str(empty / "gcloud"),
+        CLOUDSDK_CORE_DISABLE_USAGE_REPORTING="true",
+        CLOUDSDK_COMPONENT_MANAGER_DISABLE_UPDATE_CHECK="true",
+        HF_TOKEN_PATH=str(empty / "token"),
+    )
+    return fence
+
+
+@pytest.fixture
+def cli(tmp_path):
+    cli = Cli(tmp_path)
+    yield cli
+    cli.end_processes()
+
+
+@pytest.fixture
+def hub():
+    hub = FakeHub()
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def google():
+    """The cloud API on a clock that only sleeping moves, and ten times slower than the sandbox's."""
+    cloud = WatchedCloud(clock=FakeClock(), pace=10)
+    yield cloud
+    cloud.close()

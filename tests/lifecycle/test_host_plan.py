@@ -1,0 +1,67 @@
+import pytest
+
+from tests.support.lifecycle import Bench
+from tpuctl.engines import vllm
+from tpuctl.errors import RecipeError
+from tpuctl.lifecycle import host_plan, logs
+
+
+@pytest.fixture
+def bench(google, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+    hub.publish("acme/public")
+    return Bench(google, tmp_path)
+
+
+def step(plan, name):
+    return next(step for step in host_plan.steps(plan) if step["name"].startswith(name))
+
+
+def test_a_default_version_outlives_an_upgrade_of_tpuctl(bench, monkeypatch):
+    deployment, plan = bench.new()
+    assert step(plan, "install")["params"]["requirement"] == "vllm-tpu==0.32.0"
+    deployment.record.pins = plan.pins.current
+    monkeypatch.setattr(vllm, "PINNED_VERSION", "0.99.0")
+
+    assert step(bench.plan(existing=deployment.record), "install") == step(plan, "install")
+    changed = bench.plan("install.version=0.28.0", existing=deployment.record)
+    assert step(changed, "install")["params"]["requirement"] == "vllm-tpu==0.28.0"
+
+
+def test_weights_do_not_wait_for_the_install(bench):
+    weights = step(bench.plan("serve.model=acme/public", "install.setup.host=true"), "weights")
+
+    assert weights["uses"] + weights["after"] == ["setup-host"]
+
+
+def test_only_a_file_that_is_installed_causes_a_reinstall(bench, tmp_path):
+    files = f"install.files={__file__}:wheels/a.whl"
+
+    assert step(bench.plan(files, "install.packages=numpy"), "install")["uses"] == []
+    assert step(bench.plan(files, "install.packages=./wheels/a.whl"), "install")["uses"] == ["files"]
+    with pytest.raises(RecipeError, match="cannot read"):
+        bench.plan(f"install.files={tmp_path}/missing")
+
+
+def test_the_token_is_sent_only_if_listed_or_needed(bench, monkeypatch):
+    assert bench.plan("serve.model=acme/public", "secrets=HF_TOKEN").secret_values == {}
+    monkeypatch.setenv("HF_TOKEN", "hf_stale")
+
+    assert bench.plan("serve.model=acme/public").secret_values == {}
+    assert bench.plan("serve.model=acme/public", "secrets=HF_TOKEN").secret_values == {"HF_TOKEN": "hf_stale"}
+    with pytest.raises(RecipeError, match="WANDB_KEY"):
+        bench.plan("secrets=WANDB_KEY")
+
+
+def test_an_excerpt_keeps_the_cause_that_frames_would_push_out():
+    prefix = "(EngineCore pid=7) ERROR 12-25 09:00:00 [core.py:1] "
+    frames = [f'{prefix}  File "x.py", line 1', f"{prefix}    call()"] * 40
+    lines = [
+        f"{prefix}Traceback (most recent call last):",
+        *frames,
+        f"{prefix}ValueError: cause",
+        *frames,
+        "Error: wrapper",
+    ]
+
+    assert logs.excerpt(lines) == [f"{prefix}ValueError: cause", "Error: wrapper"]

@@ -1,0 +1,63 @@
+"""tpuctl installed outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.tools import REPOSITORY, need_program
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(*argv, **how):
+    done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **how)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("sources") / "tpuctl"
+    shutil.copytree(REPOSITORY, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist", "tests"))
+    return copy
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", folder)
+    return folder
+
+
+def install(cli, venv, requirement):
+    pip = [venv / "bin/python", "-m", "pip"]
+    run(*pip, "uninstall", "--yes", "tpuctl")
+    run(*pip, "install", "--no-compile", "--constraint", REPOSITORY / "constraints.txt", requirement)
+    cli.program = [str(venv / "bin/tpuctl")]
+
+
+def main_job(cli):
+    assert cli("up", "qwen2-v6e", "--sandbox", "--json").json["state"] == "ready"
+    assert "Paris" in cli("chat", "-m", "What is the capital of France?", "--temperature", "0").out
+    cli("down", "--force")
+    assert cli.processes() == []
+
+
+def test_from_a_wheel(cli, sources, venv):
+    run(sys.executable, "-m", "build", "--outdir", cli.folder / "dist", sources)
+    (wheel,) = (cli.folder / "dist").glob("*.whl")
+    install(cli, venv, wheel)
+    assert "sandbox extra" in cli("up", "qwen2-v6e", "--sandbox", code=2).err
+
+    install(cli, venv, f"{wheel}[sandbox]")
+    main_job(cli)
+
+
+def test_from_a_git_url(cli, sources, venv):
+    git = [need_program("git", "git"), "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for args in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
+        run(*git, *args, cwd=sources)
+
+    install(cli, venv, f"tpuctl[sandbox] @ git+{sources.as_uri()}")
+    main_job(cli)

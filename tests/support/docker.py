@@ -1,0 +1,85 @@
+"""A real Docker engine and a registry of the test's own, and an image built from this machine's files."""
+
+import re
+import shutil
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tests.support.tools import eventually, find_python, free_port, is_listening, need_program
+from tests.support.wheels import GUEST
+
+_NO_NETWORK_CHANGES = ["--bridge=none", "--iptables=false", "--ip-forward=false", "--ip-masq=false"]
+_LEFT_OUT = re.compile(
+    r"/(test|__pycache__|config-3[^/]*|idlelib|tkinter|ensurepip|site-packages/(?!pip\b)[^/]+)$"
+)
+
+
+class DockerEngine:
+    def __init__(self):
+        dockerd, registry = (
+            need_program("dockerd", "docker.io"),
+            need_program("docker-registry", "docker-registry"),
+        )
+        self._busybox = need_program("busybox", "busybox-static")
+        self.folder = folder = Path(tempfile.mkdtemp(prefix="tpuctl-docker-"))
+        folder.chmod(0o755)
+        self.socket = folder / "docker.sock"
+        port = free_port()
+        self.registry = f"127.0.0.1:{port}"
+        (folder / "daemon.json").write_text("{}")
+        (folder / "registry.yml").write_text(
+            f"{{version: 0.1, storage: {{filesystem: {{rootdirectory: {folder}/registry}}}}, http: {{addr: '{self.registry}'}}}}"
+        )
+        places = [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
+        engine = [dockerd, f"--host=unix://{self.socket}", f"--config-file={folder}/daemon.json", *places]
+        private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "sh"]
+        with (folder / "log").open("w") as log:
+            self._processes = [
+                subprocess.Popen([*private, *engine, *_NO_NETWORK_CHANGES], stdout=log, stderr=log),
+                subprocess.Popen([registry, "serve", folder / "registry.yml"], stdout=log, stderr=log),
+            ]
+        eventually(lambda: self.socket.exists() and is_listening(port))
+
+    def __call__(self, *args):
+        argv = ["docker", "--host", f"unix://{self.socket}", *map(str, args)]
+        return subprocess.run(argv, check=True, capture_output=True, text=True).stdout
+
+    def build(self, name):
+        """Python, a shell, and the fake vllm and jax. Like vLLM's own image, it has an entrypoint."""
+        program, prefix = find_python("3.10")
+        library = prefix / "lib" / "python3.10"
+        linked = subprocess.run(
+            ["ldd", program, *library.glob("lib-dynload/*.so")], capture_output=True, text=True
+        )
+        archive = self.folder / "image.tar"
+        with tarfile.open(archive, "w", dereference=True) as tar:
+            for path in {str(program), *re.findall(r"(/\S+) \(0x", linked.stdout)}:
+                tar.add(path, Path(path).parent.resolve() / Path(path).name if ".." in path else path)
+            tar.add(library, filter=lambda entry: None if _LEFT_OUT.search(entry.name) else entry)
+            tar.add(self._busybox, "bin/busybox")
+            tar.add(GUEST / "jax.py", library / "jax.py")
+            tar.add(
+                GUEST / "fake_vllm.py",
+                "usr/local/bin/vllm",
+                filter=lambda entry: entry.replace(mode=0o755, deep=False),
+            )
+            links = {f"bin/{name}": "/bin/busybox" for name in ("sh", "cat", "false")}
+            for link, target in {
+                **links,
+                "usr/bin/env": "/bin/busybox",
+                "usr/local/bin/python3": program,
+            }.items():
+                entry = tarfile.TarInfo(link)
+                entry.type, entry.linkname = tarfile.SYMTYPE, str(target)
+                tar.addfile(entry)
+        self("import", "--change", 'ENTRYPOINT ["/bin/false"]', archive, name)
+
+    def close(self):
+        if containers := self("ps", "--all", "--quiet").split():
+            self("rm", "--force", *containers)
+        for process in self._processes:
+            process.terminate()
+            process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)

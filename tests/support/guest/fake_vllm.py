@@ -1,0 +1,65 @@
+#!/usr/bin/env python3
+"""A `vllm` that starts at once, shows what it was given, and fails as told."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+def option(name):
+    return sys.argv[len(sys.argv) - sys.argv[::-1].index(name)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/exit":
+            os._exit(0)  # as vLLM does when its engine dies
+        facts = {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "python": sys.prefix}
+        self.answer(
+            200, json.dumps({**facts, "weights": sorted(os.listdir(sys.argv[2])), "cwd": os.listdir()})
+        )
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "--fail-requests" in sys.argv:
+            self.answer(500, "the engine is unwell")
+        elif self.path == "/v1/chat/completions":
+            self.answer(400, "default chat template is no longer allowed")
+        else:
+            chunk = json.dumps({"choices": [{"text": " \x1b[2Jcontinued [bold]"}]})
+            self.answer(200, f"data: {chunk}\n\ndata: [DONE]\n\n" if request.get("stream") else chunk)
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def main():
+    print(f"non-default args: token={os.environ.get('HF_TOKEN')} \x1b]0;title\x07[/red]")
+    print("Loading weights from disk")
+    os.makedirs(os.environ["VLLM_XLA_CACHE_PATH"], exist_ok=True)
+    with open(os.path.join(os.environ["VLLM_XLA_CACHE_PATH"], "starts"), "a") as cache:
+        cache.write("start\n")
+    if "--stray" in sys.argv:
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", "stray-engine"])
+    if "--crash" in sys.argv:
+        print("ValueError: the real cause")
+        sys.exit(int(option("--crash")))
+    print("Precompile backbone")
+    while "--wait-for" in sys.argv and not os.path.exists(option("--wait-for")):
+        time.sleep(0.05)
+    server = ThreadingHTTPServer((option("--host"), int(option("--port"))), Handler)
+    print("Application startup complete.")
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

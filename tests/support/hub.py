@@ -1,0 +1,134 @@
+"""A Hugging Face Hub on loopback, with the real one's refusals, pages and redirect to a CDN."""
+
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+GOOD_TOKEN = "hf_madeUpTokenForTests0123456789abcdef"
+OTHER_TOKEN = "hf_madeUpTokenWithNoAccess0123456789ab"
+CONFIG = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "hidden_size": 3584,
+    "max_position_embeddings": 4096,
+}
+
+
+@dataclass
+class Repo:
+    commits: dict  # files by commit; the last is main
+    gated: bool = False
+
+
+class FakeHub:
+    def __init__(self):
+        self.repos = {}
+        self.seen = []  # (server, path, headers)
+        self.cut_downloads = 0
+        self.ignore_ranges = False
+        self.corrupt = False
+        self.open = threading.Event()  # cleared, downloads wait
+        self.open.set()
+        self._servers = [self._serve(), self._serve()]
+        self.endpoint, self._cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+
+    def publish(self, name, files=None, gated=False):
+        files = files or {
+            "config.json": json.dumps(CONFIG).encode(),
+            "model.safetensors": name.encode() * 5000,
+        }
+        repo = self.repos.setdefault(name, Repo({}, gated))
+        commit = hashlib.sha1(f"{name}{len(repo.commits)}".encode()).hexdigest()
+        repo.commits[commit] = files
+        return commit
+
+    def downloads(self):
+        return [(path, headers) for server, path, headers in self.seen if server == "cdn"]
+
+    def close(self):
+        self.open.set()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
+
+    def _serve(self):
+        hub = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                status, headers, body = hub._answer(self.path, self.headers)
+                cut = self.path.startswith("/cdn/") and hub.cut_downloads > 0
+                hub.cut_downloads -= cut
+                self.send_response(status)
+                for name, value in {"Content-Length": len(body), **headers}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                if self.command == "GET":
+                    self.wfile.write(body[: len(body) // 2] if cut else body)
+
+            do_HEAD = do_GET
+
+            def log_message(self, *args):
+                pass
+
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        return server
+
+    def _answer(self, target, headers):
+        url = urlsplit(target)
+        path = unquote(url.path)
+        on_cdn = path.startswith("/cdn/")
+        self.seen.append(("cdn" if on_cdn else "hub", path, dict(headers)))
+        token = headers.get("Authorization", "").removeprefix("Bearer ")
+        if token not in ("", GOOD_TOKEN, OTHER_TOKEN):
+            return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
+        match = re.fullmatch(
+            r"(?:/api/models|/cdn)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?", path
+        )
+        if not match or match[1] not in self.repos:
+            return (404, {"X-Error-Code": "RepoNotFound"}, b"") if token else (401, {}, b"")
+        name, route, revision, file = match.groups()
+        repo = self.repos[name]
+        commit = list(repo.commits)[-1] if revision in (None, "main") else revision
+        if commit not in repo.commits:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        files = repo.commits[commit]
+        if route == "tree":
+            return self._tree(files, url)
+        if route != "resolve":
+            return 200, {}, json.dumps({"id": name, "sha": commit, "gated": repo.gated and "manual"}).encode()
+        if on_cdn:
+            return self._bytes(files[file], headers)
+        if repo.gated and token != GOOD_TOKEN:
+            return 403 if token else 401, {"X-Error-Code": "GatedRepo"}, b""
+        if file.endswith(".safetensors"):
+            return 302, {"Location": f"{self._cdn}/cdn{url.path}"}, b""
+        return 200, {"X-Repo-Commit": commit, "ETag": '"0"'}, files[file]
+
+    def _tree(self, files, url):
+        start = int(parse_qs(url.query).get("cursor", ["0"])[0])
+        entries = [
+            {
+                "type": "file",
+                "path": name,
+                "size": len(data),
+                "lfs": {"oid": hashlib.sha256(data).hexdigest()},
+            }
+            for name, data in list(files.items())[start : start + 3]
+        ]
+        more = {"Link": f'<{self.endpoint}{url.path}?cursor={start + 3}>; rel="next"'}
+        return 200, more if start + 3 < len(files) else {}, json.dumps(entries).encode()
+
+    def _bytes(self, data, headers):
+        self.open.wait()
+        data = bytes(len(data)) if self.corrupt else data
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("Range", ""))
+        if not wanted or self.ignore_ranges:
+            return 200, {}, data
+        return 206, {}, data[int(wanted[1]) : int(wanted[2]) + 1]

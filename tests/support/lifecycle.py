@@ -1,0 +1,35 @@
+"""The lifecycle's cloud half, driven without a command line or a VM."""
+
+from tests.support.cloud import PROJECT
+from tpuctl.cloud.provider import Target
+from tpuctl.lifecycle.acquire import acquire
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.placement import place
+from tpuctl.lifecycle.plan import make_plan
+from tpuctl.lifecycle.up import new_deployment
+from tpuctl.recipe.loader import Overrides, reload
+from tpuctl.state.store import Store
+
+
+class Bench:
+    def __init__(self, google, home):
+        self.events = []
+        provider = google.provider()
+        self.target = Target(PROJECT, google.endpoint)
+        self.context = Context(Store(home), google.clock, self.events.append, lambda _: provider, "unused")
+
+    def plan(self, *sets, existing=None):
+        recipe = reload({"name": "demo", "tpu": {"type": "v6e-1", "project": PROJECT}}, Overrides(sets))
+        return make_plan(self.context, recipe, place(recipe, existing, sandbox=False), existing)
+
+    def new(self, *sets):
+        plan = self.plan(*sets)
+        return new_deployment(self.context, plan, self.target), plan
+
+    def acquire(self, *sets):
+        deployment, plan = self.new(*sets)
+        acquire(deployment, plan.recipe, None)
+        return deployment
+
+    def said(self):
+        return "\n".join(getattr(event, "text", "") for event in self.events)

@@ -1,0 +1,61 @@
+"""A stand-in Google Cloud project whose VMs run OpenSSH. tpuctl is not told: nothing is swapped."""
+
+import requests
+
+from tests.support.cloud import WatchedCloud
+from tests.support.openssh import OpenSshMachines
+from tests.support.tools import free_port
+
+MODEL = "acme/tiny"
+
+
+class Project:
+    def __init__(self, cli, hub=None, **machines):
+        self.machines = OpenSshMachines(**machines)
+        self.cloud = WatchedCloud(self.machines, pace=0.3)
+        self.cli, self.hub = cli, hub
+        self.port = free_port()
+        cli.env.update(self.cloud.environment())
+        if hub:
+            cli.env["HF_ENDPOINT"] = hub.endpoint
+            self.commit = hub.publish(MODEL)
+
+    @property
+    def node(self):
+        return self.cloud.resources[-1]
+
+    @property
+    def home(self):
+        return self.machines.home(self.node)
+
+    @property
+    def root(self):
+        return self.home / ".tpuctl" / self.cli.records()[-1]["id"]
+
+    def recipe(self, install=None, serve=None, **rest):
+        recipe = {
+            "tpu": {"type": "v6e-1"},
+            "install": install or {"method": "none"},
+            "serve": {"model": MODEL, "port": self.port, **(serve or {})},
+        }
+        return self.cli.recipe({**recipe, **rest})
+
+    def server(self):
+        """What the fake vLLM says about itself, asked on the VM's own port."""
+        return requests.get(f"http://127.0.0.1:{self.port}/facts", timeout=30).json()
+
+    def command_lines(self):
+        return [" ".join(process.cmdline()) for process in self.machines.processes(self.node)]
+
+    def close(self):
+        self.cli.end_processes()
+        self.cloud.close()
+        self.machines.close()
+
+
+def steps_of(result, outcome):
+    """The checklist's lines that ended this way."""
+    lines = [
+        line.partition(" ")[2].removeprefix("[sandbox] ").partition(": ") for line in result.err.splitlines()
+    ]
+    return {title for title, _, rest in lines if rest.startswith(outcome)}

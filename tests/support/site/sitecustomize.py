@@ -1,0 +1,30 @@
+"""On the PYTHONPATH of every process that a test starts, gcloud included: sockets reach loopback only."""
+
+import ipaddress
+import sys
+import threading
+
+GATEKEEPER = "download-proxy"  # the one thread name that may go outside
+
+
+def is_loopback(host):
+    if isinstance(host, bytes):
+        host = host.decode()
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in (None, "", "localhost")
+
+
+def loopback_only(event, args):
+    if event in ("socket.connect", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = args[0]
+    else:
+        return
+    if not is_loopback(host) and threading.current_thread().name != GATEKEEPER:
+        raise PermissionError(f"tests may not reach {host}")
+
+
+sys.addaudithook(loopback_only)

@@ -1,0 +1,70 @@
+"""Small helpers for tests."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def need(condition, reason):
+    """Skip on a user's machine. In CI nothing may skip."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {reason}")
+    return condition
+
+
+def need_program(name, package):
+    return need(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"), f"{name}, from {package}")
+
+
+def find_python(version):
+    """The interpreter and its installation folder."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    for program in [
+        shutil.which(f"python{version}"),
+        *pyenv.glob(f"versions/{version}.*/bin/python{version}"),
+    ]:
+        script = "import os, sys; print(os.path.realpath(sys.executable)); print(sys.base_prefix)"
+        answer = program and subprocess.run([program, "-c", script], capture_output=True, text=True)
+        if answer and answer.returncode == 0:
+            return tuple(map(Path, answer.stdout.splitlines()))
+    return need(None, f"Python {version}")
+
+
+def eventually(probe, seconds=60):
+    """Wait for something to happen. The limit only ends a test that would hang."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def processes_under(folder):
+    """The live processes whose environment names the folder: all that a test's commands started."""
+    return [
+        process
+        for process in psutil.process_iter(["environ"])
+        if process.pid != os.getpid()
+        and any(
+            (process.info["environ"] or {}).get(name, "").startswith(f"{folder}/")
+            for name in ("TPUCTL_HOME", "TPUCTL_SANDBOX_VM")
+        )
+    ]
