@@ -6,6 +6,7 @@ from tests.support.project import steps_of
 from tests.support.tools import need_program
 from tests.support.wheels import guest_modules, make_wheel
 
+SETUP = "import os, setuptools\nassert os.environ['VLLM_TARGET_DEVICE'] == 'tpu'\nsetuptools.setup()"
 PYPROJECT = """
 [build-system]
 requires = ["setuptools"]
@@ -68,7 +69,7 @@ def test_source_builds_vllm_at_the_commit_that_tpu_inference_names(project, cli)
         "pyproject.toml": PYPROJECT.format(
             name="vllm", scripts='{vllm = "fake_vllm:main"}', modules=["fake_vllm"]
         ),
-        "setup.py": "import os, setuptools\nassert os.environ['VLLM_TARGET_DEVICE'] == 'tpu'\nsetuptools.setup()",
+        "setup.py": SETUP,
         "fake_vllm.py": modules["fake_vllm.py"],
         "requirements/tpu.txt": "six\n",
     }

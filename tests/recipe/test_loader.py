@@ -127,15 +127,37 @@ def test_a_token_in_the_file_is_refused_and_not_echoed(read, text):
 
 @pytest.mark.parametrize(
     "assignment",
-    """tpu.race=true tpu.reservation=r tpu.public_ip=false tpu.disks=[d] tpu.topology=2x2 tpu.on_preempt=recreate
-    tpu.existing=t tpu.api=compute tpu.capacity=spot tpu.zones=[us-east5-a,us-east5-b] serve.chips=2
-    serve.engine=command serve.model=gs://b/m serve=[{model:_a/b},{model:_a/c}] limits.lifetime=1h limits.idle=1h
-    limits.claim=1h limits.enforce=best-effort ssh.key_file=k ssh.via=iap cache.bucket=b bench.prompts=1
-    tpu.type=v6e-16 tpu.type=tpu7x-8 secrets=[{name:_A,from:_B}]""".split(),  # noqa: SIM905
+    [
+        "tpu.race=true",
+        "tpu.reservation=r",
+        "tpu.public_ip=false",
+        "tpu.disks=[d]",
+        "tpu.topology=2x2",
+        "tpu.on_preempt=recreate",
+        "tpu.existing=t",
+        "tpu.api=compute",
+        "tpu.capacity=spot",
+        "tpu.zones=[us-east5-a,us-east5-b]",
+        "serve.chips=2",
+        "serve.engine=command",
+        "serve.model=gs://b/m",
+        "serve=[{model: a/b},{model: a/c}]",
+        "limits.lifetime=1h",
+        "limits.idle=1h",
+        "limits.claim=1h",
+        "limits.enforce=best-effort",
+        "ssh.key_file=k",
+        "ssh.via=iap",
+        "cache.bucket=b",
+        "bench.prompts=1",
+        "tpu.type=v6e-16",
+        "tpu.type=tpu7x-8",
+        "secrets=[{name: A,from: B}]",
+    ],
 )
 def test_a_field_that_is_not_built_is_an_error(read, assignment):
     with pytest.raises(RecipeError, match="this release"):
-        read(MINIMAL, assignment.replace(":_", ": "))
+        read(MINIMAL, assignment)
 
 
 def test_a_flag_wins_over_the_recipe_and_the_recipe_over_defaults(read):
@@ -231,7 +253,22 @@ def test_any_text_survives_loading_and_storing(tmp_path_factory, text, as_json):
 
 
 KEYS = st.sampled_from(
-    ["name", "tpu", "type", "zone", "serve", "model", "args", "install", "method", "files", "setup", "env", "secrets", "limits"]
+    [
+        "name",
+        "tpu",
+        "type",
+        "zone",
+        "serve",
+        "model",
+        "args",
+        "install",
+        "method",
+        "files",
+        "setup",
+        "env",
+        "secrets",
+        "limits",
+    ]
 )
 TREES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.sampled_from(["v6e-1", "a/b", "--x", "", "1h"]),

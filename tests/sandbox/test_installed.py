@@ -59,5 +59,5 @@ def test_from_a_git_url(cli, sources, venv):
     for args in (["init"], ["add", "."], ["commit", "-m", "Sources"]):
         run(*git, *args, cwd=sources)
 
-    install(cli, venv, f"tpuctl[sandbox] @ git+{sources.as_uri()}")
+    install(cli, venv, f"tpuctl[sandbox] @ git+file://localhost{sources}")
     main_job(cli)

@@ -1,5 +1,6 @@
 """A real Docker engine and a registry of the test's own, and an image built from this machine's files."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -29,9 +30,9 @@ class DockerEngine:
         port = free_port()
         self.registry = f"127.0.0.1:{port}"
         (folder / "daemon.json").write_text("{}")
-        (folder / "registry.yml").write_text(
-            f"{{version: 0.1, storage: {{filesystem: {{rootdirectory: {folder}/registry}}}}, http: {{addr: '{self.registry}'}}}}"
-        )
+        storage = {"filesystem": {"rootdirectory": str(folder / "registry")}}
+        settings = {"version": "0.1", "storage": storage, "http": {"addr": self.registry}}
+        (folder / "registry.yml").write_text(json.dumps(settings))
         places = [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
         engine = [dockerd, f"--host=unix://{self.socket}", f"--config-file={folder}/daemon.json", *places]
         private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "sh"]

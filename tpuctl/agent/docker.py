@@ -13,7 +13,8 @@ from .protocol import AgentError, DockerOptions, Json
 from .tasks import Task
 
 # Values given to Docker show in `docker inspect`, so the container reads its environment from a file.
-_LOAD_ENV = '. "$0" && exec "$@"'
+# The shell stays as process 1, since a program in that place would ignore SIGTERM while it starts.
+_LOAD_ENV = """. "$0"; trap 'kill $!; wait $!; exit' TERM; "$@" & wait $!"""
 
 
 @functools.cache
