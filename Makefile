@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := TPUCTL_HOME=.demo $(BIN)/tpuctl
 
-.PHONY: demo test test-vllm lint constraints
+.PHONY: demo test test-kill test-vllm lint constraints
 
 demo: .venv/sandbox-installed
 	@trap '$(DEMO) down --all --force' EXIT; trap 'exit 130' INT TERM; \
@@ -12,6 +12,9 @@ demo: .venv/sandbox-installed
 
 test: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+test-kill: .venv/dev-installed
+	$(BIN)/pytest --numprocesses 4 -m campaign -q tests/kill
 
 test-vllm: .venv/dev-installed
 	$(BIN)/pytest -m vllm -s tests/real_vllm

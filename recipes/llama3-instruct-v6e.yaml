@@ -13,3 +13,5 @@ serve:
     max-model-len: 2048
     max-num-seqs: 1
 secrets: [HF_TOKEN] # needed: accept the model's licence on the Hub first
+limits:
+  lifetime: 4h # `tpuctl extend 2h` adds to it

@@ -12,3 +12,5 @@ serve:
   args:
     max-model-len: 2048
 secrets: [HF_TOKEN] # needed: accept the model's licence on the Hub first
+limits:
+  lifetime: 4h # `tpuctl extend 2h` adds to it

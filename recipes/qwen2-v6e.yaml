@@ -21,3 +21,5 @@ serve:
 env:
   HF_HOME: /dev/shm
 secrets: [HF_TOKEN] # optional: the model is not gated
+limits:
+  lifetime: 4h # `tpuctl extend 2h` adds to it

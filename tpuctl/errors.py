@@ -116,6 +116,15 @@ class TerminatedError(InterruptError):
     exit_code = 143
 
 
+class HangupError(InterruptError):
+    kind = "hangup"
+    exit_code = 129
+
+
+class Hangup(KeyboardInterrupt):
+    """SIGHUP: the terminal was closed."""
+
+
 class Terminated(KeyboardInterrupt):
     """SIGTERM. Like Ctrl-C, it passes through every `except Exception`."""
 
@@ -127,6 +136,8 @@ def as_error(cause: BaseException) -> TpuctlError:
     error: TpuctlError
     if isinstance(cause, Terminated):
         error = TerminatedError("Terminated.")
+    elif isinstance(cause, Hangup):
+        error = HangupError("The terminal was closed.")
     elif isinstance(cause, KeyboardInterrupt):
         error = InterruptError("Interrupted.")
     elif isinstance(cause, OSError):

@@ -215,3 +215,48 @@ def test_errors_are_told_apart_by_their_text(status, message, kind, hint):
 
 def test_a_404_that_is_not_the_apis_does_not_mean_gone():
     assert not isinstance(failures.from_reply(404, None, PROJECT), failures.NotFoundError)
+
+
+def test_a_429_on_a_read_is_a_rate_limit_in_any_words(google):
+    def exhausted_once(call, answer):
+        google.intercept = None
+        raise Refusal(429, "Resource has been exhausted (e.g. check quota).")
+
+    google.intercept = exhausted_once
+    assert google.provider().get(REF) is None
+
+
+@pytest.mark.parametrize(("status", "name"), [(400, "FAILED_PRECONDITION"), (409, "ALREADY_EXISTS")])
+def test_a_delete_can_be_refused_in_the_reply_too(google, status, name):
+    def refuse(call, answer):
+        refusal = Refusal(status, "Not now.")
+        refusal.body["error"]["status"] = name
+        raise refusal
+
+    google.intercept = refuse
+    with pytest.raises(DeleteRefusedError):
+        google.provider().delete(REF)
+
+
+def test_a_change_of_metadata_keeps_the_rest_and_is_made_again_if_another_writer_undid_it(google):
+    provider = google.provider()
+    create(provider, replace(REQUEST, metadata={"kept": "1", "dropped": "2"}))
+    wait_for(google, provider, ResourceState.ACTIVE)
+
+    def overwrite_once(call, answer):
+        reply = answer()
+        if call.method == "PATCH":
+            google.intercept, google.resources[0].metadata = (
+                None,
+                {"kept": "1", "dropped": "2", "theirs": "3"},
+            )
+        return reply
+
+    google.intercept = overwrite_once
+    node = provider.change_metadata(REF, lambda _: {"ours": "4", "dropped": None})
+    assert {key: node.metadata.get(key) for key in ("kept", "dropped", "theirs", "ours")} == {
+        "kept": "1",
+        "dropped": None,
+        "theirs": "3",
+        "ours": "4",
+    }

@@ -1,14 +1,15 @@
 import json
+import os
 
 import pytest
 
 from tests.support.lifecycle import Bench
 from tpuctl import errors
-from tpuctl.cloud.provider import UncertainCreateError
 from tpuctl.lifecycle.acquire import acquire
 from tpuctl.lifecycle.deployment import Deployment
-from tpuctl.lifecycle.down import down
-from tpuctl.lifecycle.status import list_all, status
+from tpuctl.lifecycle.down import down, reap
+from tpuctl.lifecycle.listing import list_all
+from tpuctl.lifecycle.status import status
 from tpuctl.lifecycle.up import up
 from tpuctl.sandbox.api import LostReply
 
@@ -75,7 +76,7 @@ def test_a_tpu_that_is_not_granted_leaves_nothing_even_when_told_to_keep(google,
     google.fault(fault)
 
     with pytest.raises(errors.TpuctlError) as caught:
-        up(deployment, plan, lambda *_: "keep")
+        up(deployment, plan, "keep")
     assert (caught.value.exit_code, caught.value.billing) == (code, False)
     assert (google.resources, bench.context.store.live()) == ([], [])
 
@@ -98,10 +99,11 @@ def test_provisioning_may_outlast_the_queue_limit_and_an_outage(google, bench):
 def test_down_retries_while_the_delete_is_refused(google, bench):
     deployment, plan = bench.new()
     interrupt_at(google, "PROVISIONING")
-    google.fault("slow-provisioning", count=20)
+    google.fault("slow-provisioning", count=12)
+    with pytest.raises(KeyboardInterrupt):
+        acquire(deployment, plan.recipe)
 
-    with pytest.raises(errors.InterruptError):
-        up(deployment, plan, lambda *_: "delete")
+    down(deployment)
     assert len([call for call in google.seen if call.method == "DELETE"]) > 1
     assert (google.resources, deployment.record.state) == ([], "deleted")
 
@@ -111,14 +113,17 @@ def test_a_delete_that_stays_refused_is_exit_7_and_stays_recorded(google, bench)
     interrupt_at(google, "PROVISIONING")
     google.fault("slow-provisioning")
     with pytest.raises(KeyboardInterrupt):
-        acquire(deployment, plan.recipe, None)
+        acquire(deployment, plan.recipe)
 
     with pytest.raises(errors.TeardownError, match="PROVISIONING"):
         down(deployment, timeout=30)
-    assert [(s.name, s.state) for s in list_all(bench.context)[0]] == [("demo", "deleting")]
-    google.clear_faults()
-    down(deployment)
-    assert google.resources == []
+    assert "reaper" in bench.spawned
+    assert [(s.name, s.state) for s in list_all(bench.context, [bench.target])[0]] == [("demo", "deleting")]
+    relents = google.clock.seconds + 7200
+    google.clock.on_sleep = lambda: google.clock.seconds > relents and google.clear_faults()
+    google.clock.seconds += 7000
+    reap(deployment)
+    assert (google.resources, deployment.record.state) == ([], "deleted")
 
 
 @pytest.mark.parametrize("fault", ["forbidden", "expired-token", "server-error"])
@@ -132,10 +137,10 @@ def test_an_error_is_never_taken_for_gone(google, bench, fault):
 
 
 def test_a_create_with_no_known_outcome_is_watched_for_five_minutes(google, bench):
-    deployment, plan = bench.new()
+    deployment, plan = bench.new("limits.queue=1s")
     lose_creates(google)
-    with pytest.raises(UncertainCreateError):
-        acquire(deployment, plan.recipe, None)
+    with pytest.raises(errors.QueueTimeoutError):
+        acquire(deployment, plan.recipe)
     assert status(deployment).state == "unknown"
 
     down(deployment)
@@ -143,10 +148,10 @@ def test_a_create_with_no_known_outcome_is_watched_for_five_minutes(google, benc
 
 
 def test_a_create_that_lands_late_is_deleted(google, bench):
-    deployment, plan = bench.new()
+    deployment, plan = bench.new("limits.queue=1s")
     lose_creates(google)
-    with pytest.raises(UncertainCreateError):
-        acquire(deployment, plan.recipe, None)
+    with pytest.raises(errors.QueueTimeoutError):
+        acquire(deployment, plan.recipe)
     late, due = google.creates[-1], google.clock.seconds + 200
 
     def land():
@@ -160,13 +165,13 @@ def test_a_create_that_lands_late_is_deleted(google, bench):
 
 
 def test_resuming_sends_the_same_request_again(google, bench):
-    deployment, plan = bench.new()
+    deployment, plan = bench.new("limits.queue=1s")
     lose_creates(google)
-    with pytest.raises(UncertainCreateError):
-        acquire(deployment, plan.recipe, None)
+    with pytest.raises(errors.QueueTimeoutError):
+        acquire(deployment, plan.recipe)
     google.intercept = None
 
-    acquire(Deployment(bench.context, bench.context.store.choose(None)), plan.recipe, None)
+    acquire(Deployment(bench.context, bench.context.store.choose(None)), plan.recipe, only_queue=True)
     assert len({json.dumps([call.query, call.body], sort_keys=True) for call in google.creates}) == 1
 
 
@@ -194,7 +199,7 @@ def test_list_calls_an_unreadable_zone_unknown(google, bench):
     bench.acquire("name=dark", "tpu.zone=us-east1-d")
     google.fault("unreachable", zone="us-east1-d")
 
-    summaries, unreachable = list_all(bench.context)
+    summaries, unreachable = list_all(bench.context, [bench.target])
     assert ([s.state for s in summaries], unreachable) == (["starting", "unknown"], ["us-east1-d"])
 
 
@@ -206,3 +211,12 @@ def test_a_deployment_keeps_its_place_when_gclouds_configuration_changes(bench, 
 
     tpu = bench.plan("tpu.project=", existing=record).recipe.tpu
     assert (tpu.zones, tpu.project) == (["us-east1-d"], record.project)
+
+
+def test_a_full_disk_does_not_stop_the_delete(google, bench, monkeypatch):
+    deployment = bench.acquire()
+    monkeypatch.setattr(os, "fsync", lambda _: (_ for _ in ()).throw(OSError(28, "No space left on device")))
+
+    with pytest.raises(errors.TeardownError, match="No space"):
+        down(deployment)
+    assert [queued.state for queued in google.resources] in ([], ["DELETING"])

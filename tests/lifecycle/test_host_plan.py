@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.lifecycle import Bench
+from tests.support.tools import free_port
 from tpuctl.engines import vllm
 from tpuctl.errors import RecipeError
 from tpuctl.lifecycle import host_plan, logs
@@ -51,6 +52,31 @@ def test_the_token_is_sent_only_if_listed_or_needed(bench, monkeypatch):
     assert bench.plan("serve.model=acme/public", "secrets=HF_TOKEN").secret_values == {"HF_TOKEN": "hf_stale"}
     with pytest.raises(RecipeError, match="WANDB_KEY"):
         bench.plan("secrets=WANDB_KEY")
+
+
+def test_the_token_is_sent_when_the_hub_could_not_be_asked(bench, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_any")
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+
+    assert bench.plan("serve.model=acme/public").secret_values == {"HF_TOKEN": "hf_any"}
+
+
+def test_a_new_served_name_keeps_the_models_commit(bench, hub):
+    deployment, plan = bench.new("serve.model=acme/public")
+    deployment.record.pins = plan.pins.current
+    hub.publish("acme/public")
+
+    assert step(
+        bench.plan("serve.model=acme/public", "serve.name=new", existing=deployment.record), "weights"
+    ) == step(plan, "weights")
+
+
+def test_a_key_that_no_header_can_hold_is_refused_and_not_echoed(bench, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "SECRET\r")
+
+    with pytest.raises(RecipeError) as caught:
+        bench.plan("secrets=VLLM_API_KEY")
+    assert "SECRET" not in caught.value.message
 
 
 def test_an_excerpt_keeps_the_cause_that_frames_would_push_out():

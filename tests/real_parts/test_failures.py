@@ -42,6 +42,12 @@ def test_a_failure_is_explained_and_leaves_nothing(project, cli, changes, kind, 
     assert cli("list", "--json").json["deployments"] == []
 
 
+def test_health_alone_is_not_ready(project, cli):
+    cli("up", project.recipe(serve={"args": {"fail-requests": True}}), "--on-failure", "keep", code=5)
+
+    assert cli("status", "--json").json["state"] == "failed"
+
+
 def test_a_server_that_never_gets_ready_meets_the_limit(project, cli):
     recipe = project.recipe(serve={"args": {"wait-for": "never"}}, limits={"ready": "3s"})
 

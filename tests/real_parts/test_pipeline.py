@@ -116,7 +116,8 @@ def test_work_goes_on_without_the_laptop_and_up_resumes(project, cli):
     eventually(lambda: is_listening(project.port))
     pid = project.server()["pid"]
 
-    assert steps_of(cli("up", recipe), "done") == {"Server", "First completion", "Tunnel"}
+    assert steps_of(cli("up", recipe), "done") == {"Tunnel"}
+    assert cli.records()[0]["servers"][0]["verified_run"]
     assert project.server()["pid"] == pid
     assert (len(project.cloud.creates), len(project.hub.downloads())) == (1, 1)
 
@@ -135,13 +136,19 @@ def test_up_rides_out_dropped_connections_and_a_reboot(project, cli):
     assert json.loads(out)["state"] == "ready"
 
 
-def test_an_exit_with_status_0_is_a_failure_that_up_repairs(project, cli):
+def test_a_server_that_exits_even_with_0_is_restarted_up_to_a_cap_and_then_up_repairs_it(project, cli):
     recipe = project.recipe()
     url = cli("up", recipe).out.strip()
-    with pytest.raises(requests.ConnectionError):
-        requests.get(f"http://127.0.0.1:{project.port}/exit")
+    for crash in range(4):
+        eventually(lambda: is_listening(project.port))
+        if crash == 1:
+            assert "restarted after 1 crash" in cli("status").out
+        with pytest.raises(requests.ConnectionError):
+            requests.get(f"http://127.0.0.1:{project.port}/exit")
+        eventually(lambda: not is_listening(project.port))
     eventually(lambda: cli("status", "--json").json["state"] == "failed")
-    assert "exited with status 0" in cli("status").out
+    assert "exited with status 0, and has now crashed 4 times" in cli("status").out
+    assert "Restart 3 of 3 in 4 s" in cli("logs").out
 
     assert steps_of(cli("up", recipe), "done") == {"Server", "First completion"}
     assert requests.get(f"{url}/models").ok

@@ -79,6 +79,20 @@ def test_it_answers_through_the_tunnel_whole_and_streamed(project, client):
     assert project.cli("chat", "-m", QUESTION[0]["content"], "--temperature", "0").out == f"{whole}\n"
 
 
+def test_the_watchdog_can_read_the_real_metrics(project):
+    project.cli(
+        "up",
+        project.cli.folder / "demo.yaml",
+        "--set",
+        "install.check_devices=false",
+        "--set",
+        "limits.idle=2m",
+    )
+
+    assert eventually(lambda: project.cli("status", "--json").json["idle_seconds"]) > 0
+    project.cli("up", project.cli.folder / "demo.yaml", "--set", "install.check_devices=false")
+
+
 def test_the_api_listens_on_loopback_only(project):
     listening = [c.laddr for c in psutil.net_connections() if c.status == psutil.CONN_LISTEN]
 
@@ -116,10 +130,10 @@ def test_the_shipped_command_lines_pass_the_real_parser(project, version):
     assert parsed["llama3-instruct-v6e"]["served_model_name"] == ["tpu-llama"]
 
 
-def test_a_dead_engine_is_a_failure_and_a_bad_flag_shows_vllms_words(project):
+def test_a_dead_engine_is_restarted_and_a_bad_flag_shows_vllms_words(project):
     (engine,) = [p for p in project.machines.processes(project.node) if "EngineCor" in " ".join(p.cmdline())]
     engine.kill()
-    eventually(lambda: "exited with status" in project.cli("status").out, seconds=120)
+    eventually(lambda: "exited with status 0. Restart 1" in project.cli("logs").out, seconds=120)
 
     error = project.cli("restart", "--set", "serve.args.swap-space=16", "--json", code=5).error
     assert "unrecognized arguments: --swap-space 16" in error["log"][-1]

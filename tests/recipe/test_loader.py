@@ -90,6 +90,8 @@ def test_durations(read, typed, seconds):
         (MINIMAL + "install: {method: source}\n", r"needs `sources`"),
         (MINIMAL + "install: {packages: [--index-url]}\n", r"starts with a dash"),
         (MINIMAL + "install: {method: source, sources: [{repo: r, rev: x}]}\n", r"did you mean ref\?"),
+        ("tpu: {type: v6e-1, capacity: flex-start}\nlimits: {lifetime: 8d}", r"at most 7d"),
+        ("tpu: {type: v6e-1, capacity: spot, reservation: r}", r"would go unused"),
         (MINIMAL + "env: {A-B: x}\n", r"not a variable name"),
         ("tpu: {type: v6e-1, labels: {tpuctl-id: x}}", r"tpuctl's own"),
         (MINIMAL + "  port: 1\n  args: --port 2\n", r"set serve.port instead"),
@@ -128,24 +130,15 @@ def test_a_token_in_the_file_is_refused_and_not_echoed(read, text):
 @pytest.mark.parametrize(
     "assignment",
     [
-        "tpu.race=true",
-        "tpu.reservation=r",
         "tpu.public_ip=false",
         "tpu.disks=[d]",
         "tpu.topology=2x2",
-        "tpu.on_preempt=recreate",
         "tpu.existing=t",
         "tpu.api=compute",
-        "tpu.capacity=spot",
-        "tpu.zones=[us-east5-a,us-east5-b]",
         "serve.chips=2",
         "serve.engine=command",
         "serve.model=gs://b/m",
         "serve=[{model: a/b},{model: a/c}]",
-        "limits.lifetime=1h",
-        "limits.idle=1h",
-        "limits.claim=1h",
-        "limits.enforce=best-effort",
         "ssh.key_file=k",
         "ssh.via=iap",
         "cache.bucket=b",
@@ -215,6 +208,7 @@ def test_files_are_found_beside_the_recipe(read, tmp_path):
 
 
 def test_warnings(read):
+    assert "bill briefly" in warnings_for(read(MINIMAL, "tpu.race=true", zone="us-east5-a,us-east5-b"))[0]
     assert "does not know" in warnings_for(read("tpu: {type: v9z-4}"))[0]
     assert "does not list" in warnings_for(read("tpu: {type: v5e-4, zone: us-east5-a}"))[0]
     assert (
@@ -228,7 +222,7 @@ def test_shipped_recipes_load_by_name_and_leave_parallelism_to_the_default(name)
 
     assert recipe == load(str(shipped_recipes()[name]), Overrides()) == reload(recipe.to_json())
     assert not {"tensor-parallel-size", "swap-space", "disable-log-requests"} & set(recipe.serve[0].args)
-    assert warnings_for(recipe) == []
+    assert (warnings_for(recipe), recipe.limits.lifetime) == ([], 4 * 3600)
 
 
 def test_the_difference_between_recipes_uses_the_keys_of_set(read):

@@ -72,8 +72,8 @@ class Cli:
     def processes(self):
         return processes_under(self.folder)
 
-    def end_processes(self):
-        for process in self.processes():
+    def end_processes(self, *variables):
+        for process in processes_under(self.folder, *variables):
             with contextlib.suppress(psutil.Error):
                 process.kill()
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from tpuctl.clock import Clock
 from tpuctl.cloud.credentials import with_token
 from tpuctl.cloud.tpu_api import TpuApi
-from tpuctl.sandbox.api import Api
+from tpuctl.sandbox.api import VM_PREFIX, Api
 from tpuctl.sandbox.cloud import Cloud
 from tpuctl.sandbox.faults import Fault
 from tpuctl.sandbox.http_server import HttpServer
@@ -56,13 +56,14 @@ class Seen:
 class WatchedCloud:
     def __init__(self, machines=None, clock=None, pace=1):
         self.clock = clock or Clock()
-        self.cloud = Cloud(machines or NoMachines(), lambda: self.clock.now().timestamp(), pace)
+        self.cloud = Cloud(None, lambda: self.clock.now().timestamp(), pace)
         self.api = Api(self.cloud)
-        self.seen = []
+        self.seen, self.seen_from_vms = [], []
         self.intercept = None  # may answer a call in the API's place, or change its answer
         self.server = HttpServer(self._handle, TOKEN)
         self.server.start()
         self.endpoint = self.server.endpoint
+        self.cloud.machines = machines(self.endpoint) if machines else NoMachines()
         self._open = True
         if not clock:
             threading.Thread(target=self._tick, daemon=True).start()
@@ -113,9 +114,13 @@ class WatchedCloud:
 
     def _handle(self, method, path, query, body):
         call = Seen(method, path, dict(query), body)
-        self.seen.append(call)
+        (self.seen_from_vms if path.startswith(VM_PREFIX) else self.seen).append(call)
         answer = lambda: self.api.handle(method, path, query, body)  # noqa: E731
-        return self.intercept(call, answer) if self.intercept else answer()
+        reply = self.intercept(call, answer) if self.intercept else answer()
+        for queued in self.resources if method == "PATCH" else []:
+            if queued.ssh_ports and hasattr(self.cloud.machines, "metadata_changed"):  # the guest agent's job
+                self.cloud.machines.metadata_changed(queued)
+        return reply
 
     def _tick(self):
         while self._open:

@@ -1,5 +1,7 @@
 """The lifecycle's cloud half, driven without a command line or a VM."""
 
+from types import SimpleNamespace
+
 from tests.support.cloud import PROJECT
 from tpuctl.cloud.provider import Target
 from tpuctl.lifecycle.acquire import acquire
@@ -13,10 +15,14 @@ from tpuctl.state.store import Store
 
 class Bench:
     def __init__(self, google, home):
-        self.events = []
+        self.events, self.spawned = [], []
         provider = google.provider()
         self.target = Target(PROJECT, google.endpoint)
-        self.context = Context(Store(home), google.clock, self.events.append, lambda _: provider, "unused")
+        self.context = Context(Store(home), google.clock, self.events.append, lambda _: provider, self._spawn)
+
+    def _spawn(self, args, *_):
+        self.spawned.append(args[0])
+        return SimpleNamespace(poll=lambda: 0)
 
     def plan(self, *sets, existing=None):
         recipe = reload({"name": "demo", "tpu": {"type": "v6e-1", "project": PROJECT}}, Overrides(sets))
@@ -28,7 +34,7 @@ class Bench:
 
     def acquire(self, *sets):
         deployment, plan = self.new(*sets)
-        acquire(deployment, plan.recipe, None)
+        acquire(deployment, plan.recipe)
         return deployment
 
     def said(self):

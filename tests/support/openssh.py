@@ -30,8 +30,13 @@ class OpenSshMachines:
         self._docker_socket = docker_socket
         self._running = {}
         self.next_port = None
+        self.runs_startup_scripts = True
         self.folder = Path(tempfile.mkdtemp(prefix="tpuctl-vms-"))
         self.folder.chmod(0o755)
+
+    def of_cloud(self, endpoint):
+        self._endpoint = endpoint
+        return self
 
     def home(self, queued):
         return self.folder / queued.uid / "home"
@@ -41,13 +46,20 @@ class OpenSshMachines:
         if not vm.exists():
             self._install(vm, queued)
         self.make_host_keys(queued, only_if_missing=True)
+        self.metadata_changed(queued)
         queued.ssh_ports = queued.ssh_ports or [self.next_port or free_port()]
-        (vm / "sshd_config").write_text(self._config(vm, queued.ssh_ports[0]))
+        env = self._environment(vm, queued)
+        (vm / "sshd_config").write_text(self._config(vm, queued.ssh_ports[0], env))
+        (vm / "startup.sh").write_text(
+            queued.metadata.get("startup-script", "") if self.runs_startup_scripts else ""
+        )
         script = [
             "mount -t tmpfs none /run && mkdir /run/sshd",
             f"mount --bind {vm}/passwd /etc/passwd && mount --bind {vm}/sudoers.d /etc/sudoers.d",
             *([f"ln -s {self._docker_socket} /run/docker.sock"] if self._docker_socket else []),
             *self._expose_pythons(vm),
+            f"mount --bind {vm}/var-lib /var/lib",
+            f"env -i {env} sh {vm}/startup.sh",
             f"exec {self._sshd} -D -e -f {vm}/sshd_config",
         ]
         isolated = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -56,6 +68,9 @@ class OpenSshMachines:
                 [*isolated, "sh", "-ec", "\n".join(script)], stdout=log, stderr=log
             )
         eventually(lambda: is_listening(queued.ssh_ports[0]))
+
+    def metadata_changed(self, queued):
+        (self.folder / queued.uid / "authorized_keys").write_text("\n".join(authorized_keys(queued, USER)))
 
     def make_host_keys(self, queued, only_if_missing=False):
         vm = self.folder / queued.uid
@@ -87,13 +102,14 @@ class OpenSshMachines:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _install(self, vm, queued):
-        for part in ("home", "bin", "lib", "sudoers.d"):
+        for part in ("home", "bin", "lib", "sudoers.d", "var-lib"):
             (vm / part).mkdir(parents=True)
         (vm / "passwd").write_text(
             f"{Path('/etc/passwd').read_text()}{USER}:*:{UID}:{UID}::{vm}/home:/bin/bash\n"
         )
-        (vm / "sudoers.d" / USER).write_text(f"Defaults !fqdn\n{USER} ALL=(ALL) NOPASSWD: ALL\n")
-        (vm / "authorized_keys").write_text("\n".join(authorized_keys(queued, USER)))
+        (vm / "sudoers.d" / USER).write_text(
+            f"Defaults !fqdn, !env_reset, !secure_path\n{USER} ALL=(ALL) NOPASSWD: ALL\n"
+        )
         for version, (program, _) in self._pythons.items():
             (vm / "bin" / f"python{version}").symlink_to(program)
         (vm / "bin" / "python3").symlink_to("python3.10")
@@ -104,13 +120,17 @@ class OpenSshMachines:
         shutil.copy(GUEST / "jax.py", user_packages)
         subprocess.run(["chown", "-R", f"{UID}:{UID}", vm / "home"], check=True)
 
-    def _config(self, vm, port):
+    def _environment(self, vm, queued):
         env = {
             **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
             **OFF_GOOGLE_CLOUD,
+            **queued.vm_environment(self._endpoint),
             "PATH": f"{vm}/bin:/usr/bin:/bin",
             "UV_PYTHON_DOWNLOADS": "never",
         }
+        return " ".join(f"{name}={value}" for name, value in env.items())
+
+    def _config(self, vm, port, env):
         return f"""
             ListenAddress 127.0.0.1:{port}
             HostKey {vm}/ed25519
@@ -121,7 +141,7 @@ class OpenSshMachines:
             UsePAM no
             RekeyLimit 16M
             Subsystem sftp internal-sftp
-            SetEnv {" ".join(f"{name}={value}" for name, value in env.items())}
+            SetEnv {env}
         """
 
     def _expose_pythons(self, vm):

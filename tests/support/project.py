@@ -12,7 +12,7 @@ MODEL = "acme/tiny"
 class Project:
     def __init__(self, cli, hub=None, **machines):
         self.machines = OpenSshMachines(**machines)
-        self.cloud = WatchedCloud(self.machines, pace=0.3)
+        self.cloud = WatchedCloud(self.machines.of_cloud, pace=0.3)
         self.cli, self.hub = cli, hub
         self.port = free_port()
         cli.env.update(self.cloud.environment())

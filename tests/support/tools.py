@@ -57,7 +57,7 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def processes_under(folder):
+def processes_under(folder, *variables):
     """The live processes whose environment names the folder: all that a test's commands started."""
     return [
         process
@@ -65,6 +65,6 @@ def processes_under(folder):
         if process.pid != os.getpid()
         and any(
             (process.info["environ"] or {}).get(name, "").startswith(f"{folder}/")
-            for name in ("TPUCTL_HOME", "TPUCTL_SANDBOX_VM")
+            for name in variables or ("TPUCTL_HOME", "TPUCTL_SANDBOX_VM")
         )
     ]

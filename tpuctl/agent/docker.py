@@ -12,6 +12,7 @@ from .machine import as_root, succeeds
 from .protocol import AgentError, DockerOptions, Json
 from .tasks import Task
 
+_BOOT_SECONDS = 90  # SSH can be up before Docker is
 # Values given to Docker show in `docker inspect`, so the container reads its environment from a file.
 # The shell stays as process 1, since a program in that place would ignore SIGTERM while it starts.
 _LOAD_ENV = """. "$0"; trap 'kill $!; wait $!; exit' TERM; "$@" & wait $!"""
@@ -22,27 +23,16 @@ def command() -> tuple[str, ...]:
     """How this user reaches the engine. The login user of a TPU VM is not in the docker group."""
     if not shutil.which("docker"):
         raise AgentError("Docker is not installed on the VM.", "Use install.method: pip.")
-    for argv in (["docker"], as_root(["docker"])):
-        if argv and succeeds([*argv, "version"]):
-            return tuple(argv)
+    deadline = time.monotonic() + _BOOT_SECONDS
+    while time.monotonic() < deadline:
+        for argv in (["docker"], as_root(["docker"])):
+            if argv and succeeds([*argv, "version"]):
+                return tuple(argv)
+        time.sleep(2)
     raise AgentError(
         "The VM's Docker engine does not answer, with or without sudo.",
         "Look with: tpuctl ssh -- sudo docker version",
-        kind="engine_down",
     )
-
-
-def wait_for_engine(seconds: float) -> None:
-    """SSH can be up before Docker is."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            command()
-            return
-        except AgentError as error:
-            if error.kind != "engine_down" or time.monotonic() > deadline:
-                raise
-        time.sleep(2)
 
 
 def inspect_image(reference: str) -> Json | None:

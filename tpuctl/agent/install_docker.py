@@ -16,7 +16,6 @@ _TRIES = 3
 def pull(worker: Worker, step: StepSpec) -> Json:
     named = step["params"]["image"]
     reference = step["hints"].get("digest") or named
-    docker.wait_for_engine(120)
     image = docker.inspect_image(reference) or _pull(worker, reference)
     repository = re.sub(r"(:[^/:@]+)?(@.*)?$", "", named, count=1).removeprefix("docker.io/")
     # An image that was built on the VM has no digest.

@@ -56,6 +56,17 @@ def write_json(path: Path, value: object) -> None:
     write_private(path, json.dumps(value))
 
 
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[int]:
     """Hold a lock that ends with the last process that has the yielded descriptor."""

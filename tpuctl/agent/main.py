@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from . import machine, secrets, servers, steps
+from . import guard, machine, secrets, servers, steps
 from .layout import Layout, locked, read_json, write_json
 from .logs import LogReader
 from .protocol import MARKER, VERSION, AgentError, Json
@@ -28,6 +28,7 @@ def _output(data: bytes) -> None:
 def _status(layout: Layout, request: Json) -> Json:
     return {
         "root": str(layout.root),
+        "watchdog": guard.report(layout),
         "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
     }
@@ -50,6 +51,15 @@ def _apply(layout: Layout, request: Json) -> Json:
         if read_json(path, None) != value:
             write_json(path, value)
     return {"started": steps.apply(layout, request["steps"])}
+
+
+def _remember(layout: Layout, request: Json) -> Json:
+    write_json(layout.recipe, request["recipe"])
+    return {}
+
+
+def _applied(layout: Layout, request: Json) -> Json:
+    return {"applied": read_json(layout.recipe, None)}
 
 
 def _serve(layout: Layout, request: Json) -> Json:
@@ -90,6 +100,10 @@ def _tunnel(layout: Layout, request: Json) -> None:
 
 _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "status": _status,
+    "claim": guard.claim,
+    "touch": guard.touch,
+    "remember": _remember,
+    "applied": _applied,
     "uploads": _uploads,
     "apply": _apply,
     "serve": _serve,
@@ -105,6 +119,7 @@ _ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop")
 def main() -> None:
     operation, deployment, *rest = sys.argv[1:]
     layout = Layout(deployment)
+    os.environ.pop("SSH_CONNECTION", None)  # to the watchdog, it marks a person's command
     if operation == "task":
         is_step = rest[0] == "steps"
         task = Task(layout, "steps" if is_step else "servers", rest[1])
@@ -121,7 +136,8 @@ def main() -> None:
         reply = {"error": error.to_json()}
     except BrokenPipeError:
         return
-    except OSError as error:
-        reply = {"error": AgentError(f"On the VM: {error}.").to_json()}
+    except Exception as error:
+        text = secrets.Redactor(secrets.load(layout).values())(f"{type(error).__name__}: {error}")
+        reply = {"error": AgentError(f"On the VM: {text}.").to_json()}
     if reply is not None:
         _reply(reply)

@@ -60,6 +60,7 @@ class ServerSpec(TypedDict):
     env: dict[str, str]
     port: int
     health_path: str
+    metrics: dict[str, list[str]]  # `gauges` are zero and `counters` stand still while it is idle
     phases: list[list[str]]  # [name, pattern that a log line matches], in the order they are passed
     uses: list[str]
     paths: list[str]  # folders of the VM that a container must see
@@ -79,6 +80,8 @@ class TaskState(TypedDict, total=False):
     result: Json
     error: Failure
     healthy: bool
+    crashes: int
+    recovering: bool  # from a crash
 
 
 def fingerprint(*parts: object) -> str:

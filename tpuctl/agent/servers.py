@@ -9,7 +9,8 @@ import socket
 import time
 
 from . import docker, secrets
-from .layout import Layout, read_json
+from .layout import Layout, read_json, write_json
+from .limits import SERVER_MARK
 from .machine import allow_many_files
 from .protocol import AgentError, Json, ServerSpec, TaskState, fingerprint
 from .runtime import Runtime
@@ -17,6 +18,9 @@ from .tasks import Task
 from .worker import Worker, describe_exit
 
 _HEALTH_SECONDS = 5
+_RESTARTS = 3
+_STEADY_SECONDS = 3 * 3600  # longer than any compile: after it, earlier crashes are forgotten
+_ANSWERED_FILE = "answered.json"  # the run that has answered a real request
 
 
 def ensure(layout: Layout, specs: list[ServerSpec], restart: bool) -> list[str]:
@@ -60,6 +64,23 @@ def supervise(worker: Worker) -> Json:
     runtime = Runtime.made_by(worker, spec["uses"])
     worker.task.update({"result": runtime.to_json()})
     allow_many_files()
+    crashes = 0
+    while True:
+        started = time.monotonic()
+        ending = f"The server {describe_exit(_run_once(worker, runtime, spec))}"
+        # Status 0 is a failure too: vLLM exits that way when its engine dies.
+        if read_json(worker.task.folder / _ANSWERED_FILE, None) != worker.task.state()["run"]:
+            raise AgentError(f"{ending}.", kind="server")  # it has never worked, so it would only fail again
+        crashes = 1 if time.monotonic() - started > _STEADY_SECONDS else crashes + 1
+        if crashes > _RESTARTS:
+            raise AgentError(f"{ending}, and has now crashed {crashes} times in a row.", kind="server")
+        pause = 2 ** (crashes - 1)
+        worker.log.line(f"{ending}. Restart {crashes} of {_RESTARTS} in {pause} s.")
+        worker.task.update({"crashes": crashes, "recovering": True, "detail": f"restarting. {ending}"})
+        time.sleep(pause)
+
+
+def _run_once(worker: Worker, runtime: Runtime, spec: ServerSpec) -> int:
     _require_free(spec["port"])
     worker.progress("starting")
     ahead = [(name, re.compile(pattern)) for name, pattern in spec["phases"]]
@@ -67,13 +88,13 @@ def supervise(worker: Worker) -> Json:
     def watch(line: str) -> None:
         for index, (name, pattern) in enumerate(ahead):
             if pattern.search(line):
-                worker.progress(name)
                 del ahead[: index + 1]
+                worker.progress(name)
+                if not ahead:
+                    worker.task.update({"recovering": False})
                 return
 
-    status = runtime.run(spec["argv"], spec["env"], paths=spec["paths"], on_line=watch)
-    # Status 0 is a failure too: vLLM exits that way when its engine dies.
-    raise AgentError(f"The server {describe_exit(status)}.", kind="server")
+    return runtime.run(spec["argv"], {**spec["env"], SERVER_MARK: "1"}, paths=spec["paths"], on_line=watch)
 
 
 def _require_free(port: int) -> None:
@@ -102,12 +123,14 @@ def request(task: Task, path: str, body: Json | None, timeout: float) -> Json:
     held = secrets.load(task.layout)
     headers = {"Content-Type": "application/json"}
     if key := held.get("VLLM_API_KEY"):
-        headers["Authorization"] = f"Bearer {key}"
+        headers["Authorization"] = f"Bearer {key.strip()}"
     connection = http.client.HTTPConnection("127.0.0.1", task.spec()["port"], timeout=timeout)
     try:
         connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
         response = connection.getresponse()
         text = response.read(1 << 20).decode(errors="replace")
+        if body and response.status == 200:
+            write_json(task.folder / _ANSWERED_FILE, task.state()["run"])
         return {"status": response.status, "text": secrets.Redactor(held.values())(text)}
     except (OSError, http.client.HTTPException) as error:
         raise AgentError(f"The server did not answer {path}: {error}.", kind="server") from None

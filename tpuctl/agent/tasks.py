@@ -4,7 +4,6 @@ It holds a file lock for as long as it lives, so a reboot or a reused process id
 """
 
 import contextlib
-import fcntl
 import os
 import signal
 import subprocess
@@ -13,7 +12,7 @@ import time
 from typing import Any, Literal
 
 from . import logs
-from .layout import Layout, locked, read_json, write_json
+from .layout import Layout, is_locked, locked, read_json, write_json
 from .protocol import TaskState
 
 Group = Literal["steps", "servers"]
@@ -39,14 +38,7 @@ class Task:
         return read_json(self.folder / "spec.json", None)
 
     def alive(self) -> bool:
-        try:
-            with self._lock.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
+        return is_locked(self._lock)
 
     def state(self) -> TaskState:
         alive = self.alive()

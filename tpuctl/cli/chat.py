@@ -10,7 +10,7 @@ import typer
 from tpuctl.cli import options
 from tpuctl.cli.session import Session, session
 from tpuctl.cli.text import printable
-from tpuctl.errors import ServerError, Terminated, UsageError
+from tpuctl.errors import Hangup, ServerError, Terminated, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.chat import Conversation
@@ -91,7 +91,7 @@ def _converse(run: Session, conversation: "Conversation", model: str) -> None:
         try:
             if message.strip():
                 _stream(run, conversation, message)
-        except Terminated:
+        except (Terminated, Hangup):
             raise
         except KeyboardInterrupt:
             continue

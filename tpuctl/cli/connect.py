@@ -91,7 +91,7 @@ def ssh(
         with Fleet(deployment) as fleet:
             output = sys.stderr.buffer if as_json else sys.stdout.buffer
             with_terminal = terminal or (not command and sys.stdin.isatty())
-            status = run_attached(fleet.head.connect(), command or None, with_terminal, output)
+            status = run_attached(fleet.head.for_a_person(), command or None, with_terminal, output)
         if status == 127 and len(command) == 1 and " " in command[0]:
             run.context.say("That was run as one word. For a shell line, use: tpuctl ssh -- sh -c '...'")
         record = deployment.record
@@ -124,7 +124,7 @@ def cp(
             target += "/"
         deployment = run.deployment(target_name or source_names.pop() or None)
         with Fleet(deployment) as fleet:
-            connection = fleet.head.connect()
+            connection = fleet.head.for_a_person()
             if target_name is not None:
                 count = sum(transfer.upload(connection, Path(source), target) for _, source in sources)
             else:

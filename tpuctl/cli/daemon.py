@@ -1,24 +1,37 @@
-"""The entry point of a deployment's background process: `ROLE ID ARGS`."""
+"""The entry point of a deployment's background processes: `ROLE ID [DETAIL]`."""
 
+import json
 import os
 import socket
 import sys
 
-from tpuctl.cli.session import session
+import typer
+
+from tpuctl.cli.session import raise_on_signals, session
+from tpuctl.lifecycle import down, guardian
+from tpuctl.lifecycle.helpers import Helper
 from tpuctl.lifecycle.tunnel_keeper import keep
 
 
-def main(role: str, deployment_id: str, descriptor: str) -> None:
+def main(role: str, deployment_id: str, detail: str | None = None) -> None:
     with session(as_json=False, verbose=False) as run:
         deployment = run.work_on(run.context.store.load(deployment_id))
-        listener = socket.socket(fileno=int(descriptor))
-        listener.set_inheritable(False)
-        keep(deployment, listener, lambda link: run.context.say(f"Forwarding {link.url}"))
+        if role == "tunnel" and detail:
+            listener = socket.socket(fileno=int(detail))
+            listener.set_inheritable(False)
+            keep(deployment, listener, lambda link: run.context.say(f"Forwarding {link.url}"))
+        elif role == "reaper":
+            with Helper(deployment, "reaper").occupy():
+                down.reap(deployment)
+        else:
+            raise_on_signals()  # a shutdown in the middle of its `up` is a failure to clean up after
+            with Helper(deployment, "guardian").occupy():
+                if detail:
+                    guardian.carry_on(deployment, *json.loads(detail))
+                guardian.watch(deployment)
 
 
 if __name__ == "__main__":
-    import typer
-
     try:
         main(*sys.argv[1:])
     except typer.Exit as end:

@@ -1,17 +1,20 @@
 """`up`, `restart` and `stop`."""
 
+import functools
+import termios
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tpuctl import paths
 from tpuctl.cli import options, prompts
 from tpuctl.cli.session import Session, session
-from tpuctl.errors import TpuctlError, UsageError
+from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.deployment import Deployment
+    from tpuctl.lifecycle.failure import Verdict
     from tpuctl.lifecycle.plan import Plan
     from tpuctl.recipe.models import Recipe
     from tpuctl.state.record import Record
@@ -38,6 +41,9 @@ def up(
     ] = False,
     no_tunnel: Annotated[bool, typer.Option("--no-tunnel", help="Start no tunnel.")] = False,
     local_port: options.LocalPort = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return once queued, and carry on in the background.")
+    ] = False,
     on_failure: Annotated[
         OnFailure | None,
         typer.Option(help="For a TPU that has never been ready. Default: ask on a terminal, else delete."),
@@ -50,8 +56,9 @@ def up(
         from tpuctl.cli.wiring import SANDBOX_ENDPOINT
         from tpuctl.cloud import gcloud_config
         from tpuctl.cloud.provider import Target
-        from tpuctl.lifecycle import tunnel
+        from tpuctl.lifecycle import guardian, tunnel
         from tpuctl.lifecycle import up as lifecycle
+        from tpuctl.lifecycle.status import summarise
         from tpuctl.recipe.loader import Overrides, load
 
         run.progress.sandbox = sandbox
@@ -73,8 +80,23 @@ def up(
             deployment = run.current = lifecycle.new_deployment(run.context, plan, target)
         with deployment.edit() as record:
             record.sandbox_runs_commands = run_setup
-        lifecycle.up(deployment, plan, lambda failed, error: _decide(run, on_failure, failed, error))
-        _announce(run, deployment, with_tunnel=not no_tunnel, local_port=local_port)
+        unattended: Verdict = "keep" if on_failure is OnFailure.keep else "delete"
+        asks = on_failure in (None, OnFailure.ask) and prompts.can_ask()
+        try:
+            lifecycle.up(
+                deployment, plan, functools.partial(_ask, run) if asks else unattended, only_queue=detach
+            )
+            if not detach:
+                guardian.post(deployment, plan)
+                _announce(run, deployment, with_tunnel=not no_tunnel, local_port=local_port)
+                return
+        except (Hangup, HangupError):
+            if deployment.record.intent == "up":
+                guardian.detach(deployment, unattended, not no_tunnel, local_port)
+            raise
+        guardian.detach(deployment, unattended, not no_tunnel, local_port)
+        run.context.say(f"Carrying on in the background. Follow it with: tpuctl status {requested.name}")
+        run.result(summarise(deployment).to_json(), None)
 
 
 def restart(
@@ -85,6 +107,7 @@ def restart(
 ) -> None:
     """Start the server anew on the same TPU, with any --set changes."""
     with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import guardian
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.recipe.loader import Overrides, reload
 
@@ -96,6 +119,7 @@ def restart(
             raise UsageError("A deployment cannot be renamed.", "Use `tpuctl up --name` for a second one.")
         plan = _plan(run, requested, record, record.sandbox, record.sandbox_runs_commands, restarting=True)
         lifecycle.restart(deployment, plan)
+        guardian.post(deployment, plan)
         _announce(run, deployment, with_tunnel=False)
 
 
@@ -164,21 +188,15 @@ def _plan(
     return make_plan(run.context, requested, recipe, existing, vm_has_secrets=restarting)
 
 
-def _decide(
-    run: Session, policy: OnFailure | None, deployment: "Deployment", error: TpuctlError
-) -> Literal["delete", "keep"]:
-    if policy is OnFailure.keep:
-        return "keep"
-    if policy is OnFailure.delete or not prompts.can_ask():
-        return "delete"
+def _ask(run: Session, deployment: "Deployment", error: TpuctlError) -> "Verdict":
     run.show(error)
     run.context.say(
         "If you keep the TPU, it bills, and `tpuctl up` resumes on it. 30 minutes' silence deletes it."
     )
-    prompts.discard_typed_ahead()
     try:
+        prompts.discard_typed_ahead()
         delete = prompts.confirm(f"Delete {deployment.record.name}?", default=True, timeout=_SILENCE_SECONDS)
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError, termios.error):  # nobody is left to answer
         delete = True
     return "delete" if delete else "keep"
 
@@ -201,5 +219,11 @@ def _announce(
     summary.healthy = True if record.servers else None
     use = "chat" if summary.url else "tunnel" if record.servers else "ssh"
     run.context.say(f"{record.name} is ready. Try: tpuctl {use} {record.name}")
-    run.context.say(f"It has no time limit, and is deleted only by: tpuctl down {record.name}")
+    if record.enforced_by == "none":
+        unlimited = (
+            "No limit holds"
+            if record.deadline or record.effective["limits"]["idle"]
+            else "It has no time limit"
+        )
+        run.context.say(f"{unlimited}, so it is deleted only by: tpuctl down {record.name}")
     run.result(summary.to_json(), summary.url)

@@ -1,15 +1,14 @@
 """The `tpuctl` command."""
 
-import signal
 import sys
 from typing import Annotated
 
 import typer
 
 from tpuctl import __version__
-from tpuctl.cli import chat, connect, deploy, observe, recipes, sandbox, teardown
-from tpuctl.cli.session import Session
-from tpuctl.errors import Terminated, UsageError, as_error
+from tpuctl.cli import chat, connect, deploy, manage, observe, recipes, sandbox, teardown
+from tpuctl.cli.session import Session, raise_on_signals
+from tpuctl.errors import UsageError, as_error
 
 app = typer.Typer(
     help="From a recipe to a vLLM endpoint on a Google Cloud TPU.",
@@ -25,6 +24,9 @@ app.command("list")(observe.list_deployments)
 app.command()(observe.logs)
 app.command()(deploy.restart)
 app.command()(deploy.stop)
+app.command()(manage.extend)
+app.command()(manage.attach)
+app.command()(teardown.gc)
 app.command()(chat.chat)
 app.command(cls=connect.TakesCommand)(connect.ssh)
 app.command()(connect.cp)
@@ -48,12 +50,8 @@ def _root(
     pass
 
 
-def _terminate(*_: object) -> None:
-    raise Terminated
-
-
 def main() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
+    raise_on_signals()
     args = sys.argv[1:]
     try:
         sys.exit(app(args or ["--help"], prog_name="tpuctl", standalone_mode=False) or (0 if args else 2))

@@ -32,6 +32,9 @@ def status(
             "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
             "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
             "age": _age(summary, run.context.clock.now()),
+            "limits": _limits(
+                summary, deployment.record.effective["limits"].get("idle"), run.context.clock.now()
+            ),
             "models": ", ".join(summary.models),
             "url": f"{summary.url} ({summary.tunnel})"
             if summary.url
@@ -41,17 +44,25 @@ def status(
         run.result(summary.to_json(), table([[key, str(value)] for key, value in rows.items() if value]))
 
 
-def list_deployments(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
-    """List the deployments, without connecting to them."""
+def list_deployments(
+    project: options.Project = None,
+    sandbox: options.InSandbox = False,
+    all_owners: options.AllOwners = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """List your deployments, also those that this machine has no record of."""
     with session(as_json, verbose) as run:
-        from tpuctl.lifecycle.status import list_all
+        from tpuctl.lifecycle.listing import list_all
 
-        summaries, unreachable = list_all(run.context)
+        run.progress.sandbox = sandbox
+        summaries, unreachable = list_all(run.context, run.wiring.targets(project, sandbox), all_owners)
         now = run.context.clock.now()
         rows = [
             [
                 s.name,
-                s.state,
+                s.id,
+                s.state if s.local else f"{s.detail} (not attached)",
                 s.accelerator,
                 s.zone or "-",
                 f"{s.project} [sandbox]" if s.sandbox else s.project,
@@ -67,7 +78,7 @@ def list_deployments(as_json: options.Json = False, verbose: options.Verbose = F
         document = {"deployments": [summary.to_json() for summary in summaries], "unreachable": unreachable}
         run.result(
             document,
-            table([["NAME", "STATE", "TPU", "ZONE", "PROJECT", "AGE", "URL"], *rows]) if rows else None,
+            table([["NAME", "ID", "STATE", "TPU", "ZONE", "PROJECT", "AGE", "URL"], *rows]) if rows else None,
         )
 
 
@@ -101,6 +112,19 @@ def logs(
                 )
             for line in lines:
                 print(printable(line), flush=follow)
+
+
+def _limits(summary: "Summary", idle: int | None, now: datetime) -> str | None:
+    parts = []
+    if summary.expires_at:
+        left = (datetime.fromisoformat(summary.expires_at) - now).total_seconds()
+        parts.append(f"{span(max(left, 0))} left, until {summary.expires_at}")
+    if idle:
+        so_far = "in use" if summary.idle_seconds is None else f"{span(summary.idle_seconds)} so far"
+        parts.append(f"{span(idle)} idle ({so_far})")
+    if summary.state == "deleted" or (not parts and summary.enforced_by == "unknown"):
+        return None
+    return f"{'; '.join(parts)}; enforced by: {summary.enforced_by}" if parts else "none"
 
 
 def _age(summary: "Summary", now: datetime) -> str:

@@ -57,3 +57,5 @@ LocalPort = Annotated[
         "--local-port", min=1, max=65535, help="The tunnel's port. Default: 8000, or the next free one."
     ),
 ]
+AllOwners = Annotated[bool, typer.Option("--all-owners", help="Everyone's in the project, not only yours.")]
+SearchZone = Annotated[str | None, typer.Option("--zone", help="Look only in this zone.")]

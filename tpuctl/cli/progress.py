@@ -41,6 +41,10 @@ class Progress:
         self._spinner = Spinner("dots", style="cyan")
 
     def __call__(self, event: Event) -> None:
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if isinstance(event, Notice):
             self.line(
                 f"Warning: {event.text}" if event.warning else event.text, "yellow" if event.warning else ""

@@ -1,14 +1,18 @@
 """`sandbox`."""
 
 import shlex
+from typing import Annotated
 
 import typer
 
 from tpuctl.cli import options
 from tpuctl.cli.session import session
 from tpuctl.cli.teardown import delete_all
+from tpuctl.cli.text import table
+from tpuctl.errors import UsageError
+from tpuctl.sandbox.faults import EVENTS, FAULTS
 
-app = typer.Typer(help="Start and stop the local stand-in for Google Cloud.", no_args_is_help=True)
+app = typer.Typer(help="Start, stop and disturb the local stand-in for Google Cloud.", no_args_is_help=True)
 
 
 @app.command()
@@ -47,3 +51,62 @@ def stop(as_json: options.Json = False, verbose: options.Verbose = False) -> Non
         run.wiring.close()
         run.context.say("The sandbox is stopped.")
         run.result({"sandbox": True}, None)
+
+
+@app.command(epilog="\n\n".join(f"{name}: {effect}" for name, effect in {**FAULTS, **EVENTS}.items()))
+def fault(
+    kind: Annotated[
+        str, typer.Argument(help="One of those below.", autocompletion=lambda: [*FAULTS, *EVENTS])
+    ],
+    name: options.Name = None,
+    zone: Annotated[str | None, typer.Option(help="Only in this zone.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="Only this many times. Default: until `clear`.")
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Switch a fault on, or make something happen to a deployment."""
+    with session(as_json, verbose) as run:
+        run.progress.sandbox = run.creates_nothing = True
+        if kind in EVENTS and not (zone or count):
+            record = run.context.store.choose(name)
+            if not record.sandbox:
+                raise UsageError(f"{record.name} is not in the sandbox.")
+            state = run.wiring.sandbox.tell(kind, ids=[attempt.resource_id for attempt in record.contenders])
+        elif kind in FAULTS and not name:
+            state = run.wiring.sandbox.tell("fault", name=kind, zone=zone, count=count)
+        else:
+            hint = f"With a deployment: {', '.join(EVENTS)}. With --zone or --count: {', '.join(FAULTS)}."
+            raise UsageError(f"There is no fault {kind} that takes these arguments.", hint)
+        run.context.say(f"{kind}: {EVENTS.get(kind) or FAULTS[kind]}.")
+        run.result({"faults": state["faults"], "sandbox": True}, None)
+
+
+@app.command()
+def clear(
+    kind: Annotated[str | None, typer.Argument(help="Default: all.")] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Switch faults off."""
+    with session(as_json, verbose) as run:
+        run.progress.sandbox = run.creates_nothing = True
+        if kind and kind not in FAULTS:
+            raise UsageError(f"There is no fault {kind}.", f"There are: {', '.join(FAULTS)}.")
+        run.result({"faults": run.wiring.sandbox.tell("clear", name=kind)["faults"], "sandbox": True}, None)
+
+
+@app.command()
+def status(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Show the faults that are on, and every request in the sandbox's cloud."""
+    with session(as_json, verbose) as run:
+        run.progress.sandbox = run.creates_nothing = True
+        state = run.wiring.sandbox.tell("status")
+        rows = [
+            ["fault", f["name"], f["zone"] or "every zone", str(f["count"] or "until cleared")]
+            for f in state["faults"]
+        ]
+        rows += [["request", r["id"], r["zone"], r["state"]] for r in state["resources"]]
+        document = {"faults": state["faults"], "resources": state["resources"], "sandbox": True}
+        run.result(document, table(rows) or "The sandbox has no fault and no request.")

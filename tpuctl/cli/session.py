@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import typer
 
 from tpuctl.cli.progress import Progress
 from tpuctl.cli.text import printable
-from tpuctl.errors import TpuctlError, UsageError, as_error
+from tpuctl.errors import Hangup, Terminated, TpuctlError, UsageError, as_error
 
 if TYPE_CHECKING:
     from tpuctl.cli.wiring import Wiring
@@ -105,6 +106,21 @@ class Session:
                 error.aftermath = f"{record.name} is not billing."
         elif self.creates_nothing and error.billing is None:
             error.billing = False
+
+
+def raise_on_signals() -> None:
+    """So that SIGTERM and a closed terminal unwind as Ctrl-C does."""
+
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    def hang_up(*_: object) -> None:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # both the kernel and the shell send one
+        raise Hangup
+
+    signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, hang_up)
 
 
 @contextlib.contextmanager

@@ -1,27 +1,36 @@
-"""`down`."""
+"""`down` and `gc`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tpuctl.cli import options, prompts
 from tpuctl.cli.session import Session, session
-from tpuctl.errors import InterruptError, TpuctlError, UsageError
+from tpuctl.errors import TeardownError, TpuctlError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.deployment import Deployment
     from tpuctl.state.record import Record
 
+Force = Annotated[bool, typer.Option("--force", "-f", help="Do not ask.")]
+
 
 def down(
     name: options.Name = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Do not ask.")] = False,
+    force: Force = False,
     no_wait: Annotated[
         bool, typer.Option("--async", help="Return once Google has accepted the delete.")
     ] = False,
     everything: Annotated[
         bool, typer.Option("--all", help="Every deployment that this machine knows.")
     ] = False,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Drop only the record. The TPU goes on billing.")
+    ] = False,
+    project: options.Project = None,
+    zone: options.SearchZone = None,
+    sandbox: options.InSandbox = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -31,44 +40,170 @@ def down(
 
         if everything and name:
             raise UsageError("Give a name or --all, not both.")
-        live = run.context.store.live()
-        records = live if everything or not (name or live) else [run.context.store.choose(name)]
-        deployments = [run.work_on(record) for record in records]
-        if not records:
-            run.context.say("This machine has no record of a deployment, so there is nothing to delete.")
-        elif not force:
-            _confirm(run, [record for record in records if record.state != "deleted"])
-        delete_all(run, deployments, wait=not no_wait)
-        summaries = [summarise(deployment).to_json() for deployment in deployments]
+        run.progress.sandbox = sandbox
+        store = run.context.store
+        doubts: list[TeardownError] = []
+        live = [r for r in store.live() if project in (None, r.project) and (r.sandbox or not sandbox)]
+        known = store.named(name) if name else None
+        if name and not forget and (known not in live or (known and known.partial)):
+            deployments, doubts = _search(run, name, known, project, zone, sandbox, force)
+        else:
+            if not (name or everything) and len(live) > 1:
+                raise UsageError(
+                    "There are several deployments.", f"Name one of: {', '.join(r.name for r in live)}."
+                )
+            deployments = [run.work_on(record) for record in ([store.choose(name)] if name else live)]
+            _confirm(run, [deployment.record for deployment in deployments], force, forget)
+            if not name:
+                doubts = [TeardownError(error.message, error.hint) for error in store.unreadable()]
+            if not deployments and not doubts:
+                run.context.say(
+                    "This machine has no record of a deployment. `tpuctl list` looks in the cloud."
+                )
+        if forget:
+            summaries = [_forget(run, deployment) for deployment in deployments]
+        else:
+            delete_all(run, deployments, wait=not no_wait, failures=doubts)
+            summaries = [summarise(deployment).to_json() for deployment in deployments]
         run.result({**(summaries[0] if summaries and not everything else {}), "deployments": summaries}, None)
 
 
-def _confirm(run: Session, records: list["Record"]) -> None:
-    if not records:
+def gc(
+    force: Force = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
+    project: options.Project = None,
+    sandbox: options.InSandbox = False,
+    all_owners: options.AllOwners = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Show, then delete, dead requests (they hold quota) and expired deployments."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import gc as lifecycle
+
+        run.progress.sandbox = sandbox
+        if not (targets := run.wiring.targets(project, sandbox)):
+            raise no_project()
+        sweep = lifecycle.find(run.context, targets, all_owners)
+        for leftover in sweep.leftovers:
+            run.progress.sandbox = leftover.target.sandbox
+            where = "".join(f"\n  {r.ref.id} in {r.ref.zone}" for r in leftover.resources)
+            run.context.say(f"{leftover.name} ({leftover.id}): {leftover.reason}{where}")
+        if not sweep.leftovers and not sweep.unreachable:
+            run.context.say("There is nothing to clean up.")
+        if not dry_run:
+            if sweep.leftovers and not force:
+                _ask("Delete these?")
+            prepared = {left.id: lifecycle.prepare(run.context, left) for left in sweep.leftovers}
+            sweep.leftovers = [left for left in sweep.leftovers if prepared[left.id]]
+            unread = f"Could not read {', '.join(sweep.unreachable)}, so what is there is unknown."
+            doubts = [TeardownError(unread, "Run `tpuctl gc` again later.")] if sweep.unreachable else []
+            delete_all(
+                run, list(filter(None, prepared.values())), wait=True, failures=doubts, only_marked=True
+            )
+        leftovers = [
+            {
+                "name": left.name,
+                "id": left.id,
+                "reason": left.reason,
+                "resources": [r.ref.id for r in left.resources],
+            }
+            for left in sweep.leftovers
+        ]
+        run.result({"leftovers": leftovers, "deleted": not dry_run, "unreachable": sweep.unreachable}, None)
+
+
+def no_project() -> UsageError:
+    return UsageError(
+        "No Google Cloud project is set, so there is nowhere to look.", "Pass --project or --sandbox."
+    )
+
+
+def _search(
+    run: Session,
+    name: str,
+    known: "Record | None",
+    project: str | None,
+    zone: str | None,
+    sandbox: bool,
+    force: bool,
+) -> tuple[list["Deployment"], list[TeardownError]]:
+    """With no live record, by labels. A record of its deletion says where to look."""
+    from tpuctl.lifecycle import discovery
+
+    target = known.target if known and not (project or sandbox) else run.wiring.target(project, sandbox)
+    if not target:
+        raise UsageError(f"There is no deployment called {name} on this machine.", no_project().hint)
+    run.progress.sandbox = target.sandbox
+    found, doubt = discovery.find_own(run.context, target, name, zone)
+    if found:
+        _confirm(run, [found.as_record(run.context)], force)
+        return [discovery.adopt_for_deletion(run.context, found)], [doubt] if doubt else []
+    if known and known.target == target and not known.partial:  # confirmed absent in its own zone
+        return [run.work_on(known)], []
+    if not doubt:
+        run.context.say(f"You have no deployment called {name} in project {target.project}.")
+    return [], [doubt] if doubt else []
+
+
+def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
+    from tpuctl.lifecycle.helpers import Helper
+    from tpuctl.lifecycle.status import summarise
+
+    record = deployment.record
+    # The guardian would take SIGTERM for a failure, and clean up.
+    Helper(deployment, "guardian").stop(gently=False)
+    Helper(deployment, "reaper").stop(gently=False)
+    Helper(deployment, "tunnel").stop()
+    summary = summarise(deployment, "unknown").to_json()
+    run.context.store.forget(record.id)
+    if record.open_attempts:
+        run.context.warn(
+            f"{record.name} is forgotten, not deleted. To delete it later: tpuctl down {record.id}"
+        )
+    return summary
+
+
+def _confirm(run: Session, records: list["Record"], force: bool, forget: bool = False) -> None:
+    if force or not records:
         return
-    if not prompts.can_ask():
-        raise UsageError("There is no terminal to ask on, so nothing was deleted.", "Add --force.")
-    for record in records:
+    for record in records if prompts.can_ask() else []:
         run.progress.sandbox = record.sandbox
         run.context.say(f"{record.name}: {record.accelerator} in {record.zone}, project {record.project}")
-    if not prompts.confirm("Delete, with everything on the VM?", default=False):
+    _ask("Drop the record, and leave the TPU billing?" if forget else "Delete, with everything on the VM?")
+
+
+def _ask(question: str) -> None:
+    if not prompts.can_ask():
+        raise UsageError("There is no terminal to ask on, so nothing was deleted.", "Add --force.")
+    if not prompts.confirm(question, default=False):
         raise TpuctlError("Nothing was deleted.")
 
 
-def delete_all(run: Session, deployments: list["Deployment"], wait: bool) -> None:
+def delete_all(
+    run: Session,
+    deployments: list["Deployment"],
+    wait: bool,
+    failures: Sequence[TpuctlError] = (),
+    only_marked: bool = False,
+) -> None:
     """A deployment that cannot be deleted does not keep the others billing."""
     from tpuctl.lifecycle import down as lifecycle
 
-    failures: list[TpuctlError] = []
-    if len(deployments) > 1:
-        lifecycle.ask_once(deployments)
+    failures = list(failures)
+    whole = [d for d in deployments if d.record.intent == "down" or not only_marked]
+    if len(whole) > 1:
+        lifecycle.ask_once(whole)
     for deployment in deployments:
-        run.current, run.progress.sandbox = deployment, deployment.record.sandbox
+        run.progress.sandbox = deployment.record.sandbox
         try:
-            lifecycle.down(deployment, wait)
+            if deployment in whole:
+                lifecycle.down(deployment, wait)
+            else:
+                lifecycle.remove_withdrawn(deployment)
         except TpuctlError as error:
             failures.append(error)
-            if isinstance(error.__cause__, KeyboardInterrupt | InterruptError):
+            if isinstance(error.__cause__, KeyboardInterrupt):
                 break
         else:
             done = deployment.record.state == "deleted"
@@ -77,12 +212,14 @@ def delete_all(run: Session, deployments: list["Deployment"], wait: bool) -> Non
                 if done
                 else "is being deleted; `tpuctl down` confirms it"
             )
-            run.context.say(f"{deployment.record.name} {outcome}.")
+            if deployment in whole and not deployment.record.partial:
+                run.context.say(f"{deployment.record.name} {outcome}.")
+    run.current = None
     if failures:
-        worst = max(failures, key=lambda error: error.exit_code == 7)
+        worst = max(failures, key=lambda error: isinstance(error, TeardownError))
         for other in failures:
             if other is not worst:
                 worst.message += f"\n{other.message}"
                 worst.aftermath = " ".join(filter(None, [worst.aftermath, other.aftermath]))
-                worst.billing = worst.billing or other.billing
+                worst.billing = worst.billing or other.billing or None
         raise worst

@@ -3,11 +3,13 @@
 import functools
 from typing import TYPE_CHECKING
 
-from tpuctl import paths
+from tpuctl import background, paths
 from tpuctl.clock import Clock
+from tpuctl.cloud import gcloud_config
 from tpuctl.cloud.provider import Provider, Target
 from tpuctl.events import Emit, Notice
 from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.placement import SANDBOX_PROJECT
 from tpuctl.state.store import Store
 
 if TYPE_CHECKING:
@@ -22,8 +24,9 @@ class Wiring:
         def warn_once(text: str) -> None:
             emit(Notice(text, warning=True))
 
+        spawn = functools.partial(background.spawn, "tpuctl.cli.daemon")
         store = Store(paths.home(), lambda error: warn_once(f"{error.message} {error.hint}"))
-        self.context = Context(store, Clock(), emit, self._provider, "tpuctl.cli.daemon")
+        self.context = Context(store, Clock(), emit, self._provider, spawn)
         self._providers: dict[tuple[str, str], Provider] = {}
         self._sandbox: Sandbox | None = None
 
@@ -33,6 +36,22 @@ class Wiring:
 
         self._sandbox = self._sandbox or Sandbox(paths.home())
         return self._sandbox
+
+    def target(self, project: str | None, sandbox: bool) -> Target | None:
+        """Where a command with no recipe and no record looks: by flag, defaults.yaml or gcloud."""
+        from tpuctl.recipe.loader import default_project
+
+        project = project or default_project(paths.defaults_file())
+        if sandbox:
+            return Target(project or SANDBOX_PROJECT, SANDBOX_ENDPOINT, sandbox=True)
+        project = project or gcloud_config.project()
+        return Target(project, gcloud_config.tpu_endpoint()) if project else None
+
+    def targets(self, project: str | None, sandbox: bool) -> list[Target]:
+        """That one, and those of this machine's records."""
+        recorded = [record.target for record in self.context.store.live()]
+        known = [t for t in recorded if project in (None, t.project) and (t.sandbox or not sandbox)]
+        return list(dict.fromkeys(filter(None, [*known, self.target(project, sandbox)])))
 
     def close(self) -> None:
         if self._sandbox:
@@ -47,7 +66,7 @@ class Wiring:
             from tpuctl.sandbox.control import ACCOUNT
 
             address = self.sandbox.open()
-            endpoint, login = address.endpoint, credentials.with_token(address.token, ACCOUNT, "the sandbox")
+            endpoint, login = address.endpoint, credentials.with_renewable_token(address.token, ACCOUNT)
         key = (target.project, endpoint)
         if key not in self._providers:
             self._providers[key] = TpuApi(*key, login or credentials.find_login(), self.context.clock)

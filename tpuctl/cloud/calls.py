@@ -26,13 +26,11 @@ class NotSentError(CloudUnavailableError):
     """No connection was made, so Google saw nothing."""
 
 
-def once(call: Callable[[], T], project: str) -> T:
+def once(call: Callable[[], T], project: str, creating: bool = False) -> T:
     try:
         return call()
-    except GoogleAPICallError as error:
-        raise _from_response(error.response, project) from error
-    except requests.HTTPError as error:
-        raise _from_response(error.response, project) from error
+    except (GoogleAPICallError, requests.HTTPError) as error:
+        raise _from_response(error.response, project, creating) from error
     except GoogleAuthError as error:
         reason = error.args[0] if error.args else error
         if isinstance(error, TransportError) or (isinstance(error, RefreshError) and error.retryable):
@@ -60,11 +58,11 @@ def retrying(call: Callable[[], T], clock: Clock) -> T:
     )(call)
 
 
-def _from_response(response: requests.Response | None, project: str) -> TpuctlError:
+def _from_response(response: requests.Response | None, project: str, creating: bool) -> TpuctlError:
     if response is None:
         return CloudError("The TPU API's client failed without a reply.")
     try:
         body = response.json()
     except ValueError:
         body = None
-    return failures.from_reply(response.status_code, body, project)
+    return failures.from_reply(response.status_code, body, project, creating)

@@ -51,8 +51,22 @@ class _GivenToken(Credentials):
         self.token = token
 
 
-def with_token(token: str, account: str | None, origin: str = "CLOUDSDK_AUTH_ACCESS_TOKEN") -> Login:
-    return Login(_GivenToken(lambda: token, origin), account)
+class _Renewable(Credentials):
+    def __init__(self, token: str) -> None:
+        Credentials.__init__(self)
+        self._renewed = token
+
+    def refresh(self, request: object) -> None:
+        self.token = self._renewed
+
+
+def with_token(token: str, account: str | None) -> Login:
+    return Login(_GivenToken(lambda: token, "CLOUDSDK_AUTH_ACCESS_TOKEN"), account)
+
+
+def with_renewable_token(token: str, account: str) -> Login:
+    """For a cloud whose one token is good again after every renewal."""
+    return Login(_Renewable(token), account)
 
 
 def find_login() -> Login:

@@ -48,13 +48,19 @@ class AlreadyExistsError(CloudError):
     pass
 
 
-def from_reply(status: int, body: object, project: str) -> TpuctlError:
+class WrongStateError(CloudError):
+    pass
+
+
+def from_reply(status: int, body: object, project: str, creating: bool = True) -> TpuctlError:
     error = body.get("error") if isinstance(body, dict) else None
     if not isinstance(error, dict):
         # A proxy's 404 says nothing about a TPU.
         passing = status >= 500 or status in (408, 429)
         kind = CloudUnavailableError if passing else CloudError
         return kind(f"The TPU API's address answered HTTP {status}, and not as the API does.")
+    if status == 429 and not creating:  # only a create can run out of TPUs, whatever the words are
+        return RateLimitError(f"Google says: {error.get('message')}", "Try again in a minute.")
     code = _BY_NAME.get(error.get("status", "")) or _BY_HTTP.get(status, UNAVAILABLE if status >= 500 else 0)
     return from_status({**error, "code": code}, project)
 
@@ -87,6 +93,8 @@ def from_status(status: Mapping[str, Any], project: str) -> TpuctlError:
         return AccessError(message, _access_hint(text, project))
     if says(r"Delete\w* is not supported when state"):
         return DeleteRefusedError(message)
+    if code == FAILED_PRECONDITION:
+        return WrongStateError(message)
     if code == NOT_FOUND:
         return NotFoundError(message)
     if code == ALREADY_EXISTS:

@@ -8,6 +8,9 @@ from typing import Protocol
 
 from tpuctl.errors import CloudUnavailableError, TpuctlError
 
+# Given a node's metadata, the keys to set. None removes a key.
+Changes = Callable[[Mapping[str, str]], Mapping[str, str | None]]
+
 
 class ResourceState(StrEnum):
     QUEUED = "queued"
@@ -41,6 +44,9 @@ class TpuRequest:
     accelerator: str
     runtime_version: str
     valid_for: int
+    capacity: str = "on-demand"
+    reservation: str | None = None
+    run_duration: int | None = None  # for flex-start
     network: str = "default"
     subnetwork: str | None = None
     service_account: str | None = None
@@ -59,6 +65,8 @@ class Host:
 class Node:
     uid: str
     hosts: Sequence[Host]
+    metadata: Mapping[str, str]
+    created_at: datetime | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class Resource:
     created_at: datetime | None = None
     failure: TpuctlError | None = None
     node: Node | None = None
+    capacity: str = "on-demand"
 
     @property
     def is_dead(self) -> bool:
@@ -111,5 +120,8 @@ class Provider(Protocol):
     def delete(self, ref: Ref) -> None:
         """Ask for the deletion of the request and its node. Only `get` confirms it."""
 
-    def list_all(self) -> Listing:
-        """Every request in the project, in all zones, without nodes."""
+    def change_metadata(self, ref: Ref, changes: Changes) -> Node:
+        """Set or remove keys and keep the rest. Return the node once it has been read back changed."""
+
+    def list_all(self, zone: str | None = None) -> Listing:
+        """Every request in the project, in one zone or in all, without nodes."""

@@ -13,11 +13,13 @@ from tpuctl.clock import Clock
 from tpuctl.cloud import calls, failures, tpu_wire
 from tpuctl.cloud.calls import DEADLINE_SECONDS, NotSentError
 from tpuctl.cloud.credentials import Login, account_of
-from tpuctl.cloud.failures import AlreadyExistsError, NotFoundError
+from tpuctl.cloud.failures import AlreadyExistsError, NotFoundError, WrongStateError
 from tpuctl.cloud.gcloud_config import GOOGLE_TPU_ENDPOINT
 from tpuctl.cloud.provider import (
+    Changes,
     DeleteRefusedError,
     Listing,
+    Node,
     Ref,
     Resource,
     ResourceState,
@@ -25,9 +27,11 @@ from tpuctl.cloud.provider import (
     UncertainCreateError,
 )
 from tpuctl.cloud.tpu_transport import TolerantTransport
-from tpuctl.errors import CloudUnavailableError, RateLimitError, TpuctlError
+from tpuctl.errors import CloudError, CloudUnavailableError, RateLimitError, TpuctlError
 
 T = TypeVar("T")
+Json = dict[str, Any]
+_METADATA_TRIES = 6
 _ADMISSION_SECONDS = 120
 _REFUSAL_SECONDS = 3  # a refused delete fails its operation at once; an accepted one runs for minutes
 
@@ -45,13 +49,6 @@ class TpuApi:
         return account_of(self._login, may_ask_google=self._endpoint == GOOGLE_TPU_ENDPOINT)
 
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
-        body = tpu_wire.create_body(self._project, request)
-        message = tpu_v2.CreateQueuedResourceRequest(
-            parent=tpu_wire.parent(self._project, request.ref.zone),
-            queued_resource_id=request.ref.id,
-            request_id=request.request_id,
-            queued_resource=tpu_v2.QueuedResource.from_json(json.dumps(body)),
-        )
         may_have_arrived = False
 
         def send() -> Any:
@@ -63,7 +60,7 @@ class TpuApi:
                 return None
             before_sending()
             try:
-                return self._once(self._client.create_queued_resource, message).operation
+                return calls.once(lambda: self._post(request), self._project, creating=True)
             except AlreadyExistsError:  # ids are never reused, so it is ours
                 return None
             except CloudUnavailableError as error:
@@ -77,7 +74,7 @@ class TpuApi:
                 raise UncertainCreateError(error.message, error.hint) from error
             raise
         if operation:
-            self._await_admission(operation)
+            self._await_admission(operation, tpu_wire.api_version(request))
 
     def get(self, ref: Ref) -> Resource | None:
         found = self._retrying(lambda: self._read(self._client.get_queued_resource, ref, "queuedResources"))
@@ -99,26 +96,34 @@ class TpuApi:
         return tpu_wire.read_host_keys(_as_json(reply))
 
     def delete(self, ref: Ref) -> None:
-        # No request id: Google would answer a repeat with the refusal that it gave the first time.
-        forced = {"name": self._name(ref, "queuedResources"), "force": True}
         try:
-            operation = self._retrying(lambda: self._once(self._client.delete_queued_resource, forced))
+            operation = self._start_delete(ref)
+            outcome = self._outcome(operation, _REFUSAL_SECONDS) or {}
+            if "error" in outcome:
+                raise failures.from_status(outcome["error"], self._project)
         except NotFoundError:
-            try:
-                lone_node = {"name": self._name(ref, "nodes")}
-                operation = self._retrying(lambda: self._once(self._client.delete_node, lone_node))
-            except NotFoundError:
-                return
-        outcome = self._outcome(operation.operation, _REFUSAL_SECONDS) or {}
-        if "error" in outcome and outcome["error"].get("code") != failures.NOT_FOUND:
-            error = failures.from_status(outcome["error"], self._project)
-            refused = outcome["error"].get("code") == failures.FAILED_PRECONDITION
-            raise DeleteRefusedError(error.message) if refused else error
+            pass
+        except (WrongStateError, AlreadyExistsError) as refusal:  # by either route, in any words
+            raise DeleteRefusedError(refusal.message) from refusal
 
-    def list_all(self) -> Listing:
+    def change_metadata(self, ref: Ref, changes: Changes) -> Node:
+        # The API replaces the whole map and has no etag, so another writer can undo a change.
+        for tries_left in reversed(range(_METADATA_TRIES)):
+            resource = self.get(ref)
+            if not (resource and resource.node):
+                raise CloudError(f"{ref.id} has no VM whose metadata could be changed.")
+            held = resource.node.metadata
+            wanted = {key: value for key, value in {**held, **changes(held)}.items() if value is not None}
+            if wanted == held:
+                return resource.node
+            if tries_left:
+                self._replace_metadata(ref, wanted)
+        raise CloudError(f"The change to the metadata of {ref.id} did not hold.", "Try again.")
+
+    def list_all(self, zone: str | None = None) -> Listing:
         resources: list[Resource] = []
         unreachable: list[str] = []
-        query = {"parent": tpu_wire.parent(self._project, "-"), "page_size": 200, "page_token": ""}
+        query = {"parent": tpu_wire.parent(self._project, zone or "-"), "page_size": 200, "page_token": ""}
         while True:
             pager = self._retrying(lambda: self._once(self._client.list_queued_resources, query))
             page = _as_json(next(iter(pager.pages)))
@@ -129,6 +134,52 @@ class TpuApi:
             query["page_token"] = page.get("nextPageToken", "")
             if not query["page_token"]:
                 return Listing(resources, sorted(set(unreachable)))
+
+    def _post(self, request: TpuRequest) -> Json:
+        body = tpu_wire.create_body(self._project, request)
+        parent = tpu_wire.parent(self._project, request.ref.zone)
+        if (version := tpu_wire.api_version(request)) != "v2":
+            query = {"queuedResourceId": request.ref.id, "requestId": request.request_id}
+            return self._by_hand("POST", f"{version}/{parent}/queuedResources", params=query, json=body)
+        message = tpu_v2.CreateQueuedResourceRequest(
+            parent=parent,
+            queued_resource_id=request.ref.id,
+            request_id=request.request_id,
+            queued_resource=tpu_v2.QueuedResource.from_json(json.dumps(body)),
+        )
+        return MessageToDict(self._client.create_queued_resource(message, timeout=DEADLINE_SECONDS).operation)
+
+    def _by_hand(self, method: str, path: str, **how: Any) -> Json:
+        reply = self._transport.session.request(
+            method, f"{self._endpoint}/{path}", timeout=DEADLINE_SECONDS, **how
+        )
+        reply.raise_for_status()
+        return dict(reply.json())
+
+    def _start(self, method: Callable[..., Any], request: object) -> Json:
+        return MessageToDict(self._retrying(lambda: self._once(method, request)).operation)
+
+    def _start_delete(self, ref: Ref) -> Json:
+        # No request id: Google would answer a repeat with the refusal that it gave the first time.
+        try:
+            return self._start(
+                self._client.delete_queued_resource,
+                {"name": self._name(ref, "queuedResources"), "force": True},
+            )
+        except NotFoundError:
+            return self._start(self._client.delete_node, {"name": self._name(ref, "nodes")})
+
+    def _replace_metadata(self, ref: Ref, metadata: dict[str, str]) -> None:
+        update = {
+            "node": {"name": self._name(ref, "nodes"), "metadata": metadata},
+            "update_mask": {"paths": ["metadata"]},
+        }
+        try:
+            outcome = self._outcome(self._start(self._client.update_node, update), _ADMISSION_SECONDS) or {}
+            if "error" in outcome:
+                raise failures.from_status(outcome["error"], self._project)
+        except (AlreadyExistsError, CloudUnavailableError):  # another update is under way
+            self._clock.sleep(10)
 
     def _name(self, ref: Ref, collection: str) -> str:
         return f"{tpu_wire.parent(self._project, ref.zone)}/{collection}/{ref.id}"
@@ -145,24 +196,20 @@ class TpuApi:
         except NotFoundError:
             return None
 
-    def _await_admission(self, operation: Any) -> None:
-        outcome = self._outcome(operation, _ADMISSION_SECONDS)
+    def _await_admission(self, operation: Json, version: str) -> None:
+        outcome = self._outcome(operation, _ADMISSION_SECONDS, version)
         if outcome is None:
             raise UncertainCreateError("Google has not said whether it accepted the request.")
         if "error" in outcome and outcome["error"].get("code") != failures.ALREADY_EXISTS:
             raise failures.from_status(outcome["error"], self._project)
 
-    def _outcome(self, operation: Any, seconds: float) -> dict[str, Any] | None:
+    def _outcome(self, operation: Json, seconds: float, version: str = "v2") -> Json | None:
         """The finished operation, or None. Polled by hand: the library's polling rejects new fields."""
 
-        def poll() -> Any:
-            reply = self._transport.session.get(
-                f"{self._endpoint}/v2/{operation.name}", timeout=DEADLINE_SECONDS
-            )
-            reply.raise_for_status()
-            return reply.json()
+        def poll() -> Json:
+            return self._by_hand("GET", f"{version}/{operation['name']}")
 
-        latest: dict[str, Any] = MessageToDict(operation)
+        latest = operation
         with contextlib.suppress(TpuctlError):
             for _ in self._clock.polls(seconds, slowest=2):
                 latest = (

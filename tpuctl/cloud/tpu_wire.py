@@ -53,7 +53,31 @@ def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
         "metadata": dict(request.metadata),
     }
     spec = {"parent": parent(project, request.ref.zone), "nodeId": request.ref.id, "node": node}
-    return {"tpu": {"nodeSpec": [spec]}, "queueingPolicy": {"validUntilDuration": f"{request.valid_for}s"}}
+    validity = {"validUntilDuration": f"{request.valid_for}s"}
+    return {"tpu": {"nodeSpec": [spec]}, "queueingPolicy": validity, **_capacity(project, request)}
+
+
+def api_version(request: TpuRequest) -> str:
+    """Only the alpha API has flex-start, and the client library has no REST transport for it."""
+    return "v2alpha1" if request.capacity == "flex-start" else "v2"
+
+
+def _capacity(project: str, request: TpuRequest) -> dict[str, Any]:
+    if request.capacity == "spot":
+        return {"spot": {}}
+    if request.capacity == "flex-start":
+        return {
+            "provisioningModel": "FLEX_START",
+            "runDuration": {"maxRunDuration": f"{request.run_duration}s"},
+        }
+    if request.capacity == "reserved":
+        name = request.reservation or "-"  # any that matches
+        return {
+            "reservationName": name
+            if "/" in name
+            else f"{parent(project, request.ref.zone)}/reservations/{name}"
+        }
+    return {}
 
 
 def read_request(request: Json, project: str) -> Resource:
@@ -68,7 +92,8 @@ def read_request(request: Json, project: str) -> Resource:
     elif word == "FAILED":
         failure = failures.of_failed_request(status.get("failedData", {}).get("error", {}), project)
     node = (request.get("tpu", {}).get("nodeSpec") or [{}])[0].get("node", {})
-    return _resource(request, node, state, word, failure)
+    capacity = "spot" if "spot" in request else "reserved" if request.get("reservationName") else "on-demand"
+    return replace(_resource(request, node, state, word, failure), capacity=capacity)
 
 
 def read_node(node: Json, request: Resource | None) -> Resource:
@@ -81,7 +106,10 @@ def read_node(node: Json, request: Resource | None) -> Resource:
     }.get(state)
     detail = "ACTIVE" if request and state is ResourceState.ACTIVE else f"node {word}"
     resource = _resource(node, node, state, detail, failure)
-    return replace(resource, node=_node(node), created_at=(request or resource).created_at)
+    asked = request or resource
+    return replace(
+        resource, node=_node(node, resource.created_at), created_at=asked.created_at, capacity=asked.capacity
+    )
 
 
 def read_host_keys(reply: Json) -> list[str]:
@@ -109,11 +137,11 @@ def _resource(
     )
 
 
-def _node(node: Json) -> Node:
+def _node(node: Json, created_at: datetime | None) -> Node:
     ports = [int(port) for port in node.get("metadata", {}).get(SSH_PORTS_KEY, "").split()]
     hosts = [
         Host(address, ports[worker] if worker < len(ports) else None)
         for worker, endpoint in enumerate(node.get("networkEndpoints", []))
         if (address := endpoint.get("accessConfig", {}).get("externalIp") or endpoint.get("ipAddress"))
     ]
-    return Node(str(node.get("id", "")), hosts)
+    return Node(str(node.get("id", "")), hosts, node.get("metadata", {}), created_at)

@@ -19,6 +19,8 @@ class Proof:
 
 class Engine(Protocol):
     health_path: str
+    idle_gauges: Sequence[str]  # metrics that are zero while it has no work
+    work_counters: Sequence[str]  # metrics that grow with any work
     phases: Sequence[tuple[str, str]]  # name and log pattern, in order
 
     def command(self, server: Server, model_path: str, defaults: Args) -> list[str]: ...

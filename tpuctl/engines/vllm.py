@@ -14,6 +14,8 @@ PYTHON = "3.12"
 
 class Vllm:
     health_path = "/health"
+    idle_gauges: Sequence[str] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+    work_counters: Sequence[str] = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
     phases: Sequence[tuple[str, str]] = (
         ("configuring", r"non-default args|Resolved architecture"),
         (

@@ -1,122 +1,259 @@
-"""Getting a TPU: the request is written down, then sent, then waited for."""
+"""Getting a TPU when they are scarce: zones and kinds of capacity in order, or zones in a race.
+
+Every decision is made from the record and a fresh look at the cloud, so any command can take over.
+"""
 
 import contextlib
-import uuid
 from datetime import timedelta
-from typing import Literal
 
 from tpuctl.clock import span
-from tpuctl.cloud.provider import Resource, ResourceState, TpuRequest, UncertainCreateError
-from tpuctl.errors import CloudUnavailableError, QueueTimeoutError, TpuctlError
+from tpuctl.cloud.provider import Resource, ResourceState, UncertainCreateError
+from tpuctl.errors import (
+    CapacityError,
+    CloudError,
+    CloudUnavailableError,
+    CredentialsError,
+    QueueTimeoutError,
+    QuotaError,
+    RateLimitError,
+    TpuctlError,
+)
 from tpuctl.events import Step, step
-from tpuctl.lifecycle import labels
+from tpuctl.lifecycle import labels, request
 from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.removal import Removal
 from tpuctl.recipe.models import Recipe
-from tpuctl.ssh.keys import ensure_key
-from tpuctl.state.record import Attempt, Record
+from tpuctl.state.record import Attempt, Search, Withdrawal
 
 # Provisioning has been seen to take two hours and then succeed.
 PROVISIONING_LIMIT = timedelta(hours=3)
+_UNKNOWN_SECONDS = 300.0
+_RATE_LIMIT_PAUSE = 30
+_CLEARING_SECONDS = 60  # a request that is still being deleted holds quota that the next one may need
+Choice = tuple[str, str]  # zone, capacity
 
 
-def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: str) -> TpuRequest:
-    tpu, user = recipe.tpu, recipe.ssh.user
-    assert tpu.runtime_version
-    return TpuRequest(
-        ref=attempt.ref,
-        request_id=attempt.request_id,
-        accelerator=tpu.type,
-        runtime_version=tpu.runtime_version,
-        valid_for=recipe.limits.queue,
-        network=tpu.network,
-        subnetwork=tpu.subnetwork,
-        service_account=tpu.service_account,
-        labels={**tpu.labels, **labels.labels_for(record)},
-        tags=[labels.network_tag(record)],
-        metadata={"ssh-keys": f"{user}:{public_key} {user}"},
-    )
+def rounds(recipe: Recipe) -> list[list[Choice]]:
+    """The choices of one round are queued together."""
+    tpu = recipe.tpu
+    by_capacity = [[(zone, str(capacity)) for zone in tpu.zones] for capacity in tpu.capacity]
+    return by_capacity if tpu.race else [[choice] for choices in by_capacity for choice in choices]
 
 
-def acquire(deployment: Deployment, recipe: Recipe, found: Resource | None) -> None:
-    """Return once the TPU is ACTIVE. `found` is the live request that the deployment has, if any."""
-    with step(deployment.context.emit, "TPU") as line:
-        line.changed = not (found and found.state is ResourceState.ACTIVE)
-        if not found:
-            line.progress(f"requesting {recipe.tpu.type} in {recipe.tpu.zones[0]}")
-            _request(deployment, recipe)
-        if line.changed:
-            _wait(deployment, recipe, line)
-        line.outcome = f"{recipe.tpu.type} in {deployment.record.zone}, project {deployment.record.project}"
-
-
-def _request(deployment: Deployment, recipe: Recipe) -> None:
-    public_key = ensure_key(deployment.key_file)
-    with deployment.edit() as record:
-        # An attempt with no known outcome is sent again as it is, so that it cannot become two.
-        if record.intent == "up" and not record.open_attempts:
-            resource_id = labels.next_resource_id(record)
-            record.resources.append(
-                Attempt(zone=recipe.tpu.zones[0], resource_id=resource_id, request_id=str(uuid.uuid4()))
-            )
-            record.state = "queued"
-    deployment.require_wanted()
-    attempt = deployment.record.open_attempts[-1]
-    sent_before = attempt.sent_at is not None
-
-    def before_sending() -> None:
+def acquire(deployment: Deployment, recipe: Recipe, only_queue: bool = False) -> None:
+    """Return once a TPU is ACTIVE or, with `only_queue`, once Google has a request."""
+    context = deployment.context
+    with step(context.emit, "TPU") as line:
         with deployment.edit() as record:
-            if record.intent == "up":
-                record.attempt(attempt.resource_id).sent_at = deployment.context.clock.now()
-        deployment.require_wanted()
-
-    try:
-        deployment.provider.create(
-            tpu_request(deployment.record, attempt, recipe, public_key), before_sending
-        )
-    except UncertainCreateError:
-        if not deployment.look():
-            raise
-    except TpuctlError:
-        if not sent_before:
-            # A refusal makes no TPU, but it may leave a FAILED request, which holds quota.
-            with contextlib.suppress(TpuctlError):
-                deployment.look()
-            _settle(deployment, attempt, "gone")
-        raise
-    _settle(deployment, attempt, "created")
+            if not (record.search and record.contenders):
+                record.search = Search(started_at=context.clock.now(), first=len(record.resources))
+        search = _Search(deployment, recipe, line)
+        for waited in context.clock.polls(float("inf"), slowest=10):
+            deployment.require_wanted()
+            try:
+                search.advance()
+            except CloudUnavailableError as error:
+                search.ride_out(error)
+                continue
+            queued = only_queue and any(a.outcome == "created" for a in deployment.record.contenders)
+            if search.winner or queued:
+                line.changed = waited > 0.1 or search.acted
+                break
+        record = deployment.record
+        held = recipe.tpu.type if search.winner else f"{recipe.tpu.type} queued"
+        line.outcome = f"{held} in {record.zone}, project {record.project}"
 
 
-def _settle(deployment: Deployment, attempt: Attempt, outcome: Literal["created", "gone"]) -> None:
-    with deployment.edit() as record:
-        if record.attempt(attempt.resource_id).outcome == "pending":
-            record.attempt(attempt.resource_id).outcome = outcome
+class _Search:
+    def __init__(self, deployment: Deployment, recipe: Recipe, line: Step) -> None:
+        self._deployment = deployment
+        self._clock = deployment.context.clock
+        self._recipe = recipe
+        self._line = line
+        self._removals: dict[str, Removal] = {}
+        self._failures: dict[Choice, TpuctlError] = {}
+        self._clearing_until = 0.0
+        self._started_provisioning: dict[str, float] = {}
+        self.winner: Resource | None = None
+        self.acted = False
 
+    @property
+    def _seconds_left(self) -> float:
+        record = self._deployment.record
+        assert record.search
+        end = record.search.started_at + timedelta(seconds=self._recipe.limits.queue)
+        return (min(end, record.deadline or end) - self._clock.now()).total_seconds()
 
-def _wait(deployment: Deployment, recipe: Recipe, line: Step) -> None:
-    clock = deployment.context.clock
-    queued_at = deployment.record.open_attempts[-1].sent_at or clock.now()
-    deadline = queued_at + timedelta(seconds=recipe.limits.queue)
-    provisioning = False
-    for _ in clock.polls(float("inf"), slowest=10):
-        try:
-            resource = deployment.require_tpu()
-        except CloudUnavailableError as error:
-            # The request lives on while this machine is offline.
-            if clock.now() > deadline or error.billing is False:
-                raise
-            line.progress(f"no answer from Google, still trying ({error.message})")
-            continue
-        if resource.state is ResourceState.ACTIVE and deployment.record.hosts:
-            return
-        if resource.state is not ResourceState.QUEUED and not provisioning:
-            provisioning, deadline = True, clock.now() + PROVISIONING_LIMIT
-            deployment.note_state("provisioning")
-        line.progress(
-            f"{'provisioning' if provisioning else 'queued'} in {resource.ref.zone} ({resource.detail})"
-        )
-        if clock.now() > deadline:
-            limit = PROVISIONING_LIMIT.total_seconds() if provisioning else recipe.limits.queue
+    def advance(self) -> None:
+        seen = self._survey()
+        active = [
+            resource
+            for resource in seen
+            if resource.state is ResourceState.ACTIVE and resource.node and resource.node.hosts
+        ]
+        ahead = active[:1] or [resource for resource in seen if resource.state is not ResourceState.QUEUED]
+        # Two that provision at once cannot be deleted anyway, so both stay until one is ACTIVE.
+        for attempt in self._deployment.record.contenders if ahead else []:
+            if attempt.ref not in [resource.ref for resource in ahead]:
+                self._withdraw(attempt, "lost")
+        self._clear_withdrawn(may_reinstate=not ahead)
+        if active:
+            self._deployment.remember(active[0])
+            self.winner = active[0]
+        elif seen:
+            self._deployment.note_state("provisioning" if ahead else "queued")
+            where = ", ".join(f"{resource.ref.zone} ({resource.detail})" for resource in ahead or seen)
+            self._line.progress(f"{'provisioning' if ahead else 'queued'} in {where}")
+        if not ahead:
+            self._request()
+
+    def ride_out(self, error: CloudUnavailableError) -> None:
+        """The requests live on while this machine is offline, and a rate limit passes by itself."""
+        granted = self._deployment.record.state == "provisioning"
+        slack = PROVISIONING_LIMIT.total_seconds() if granted else 0
+        if not self._deployment.record.contenders or self._deployment.record.hosts:
+            raise error
+        if self._seconds_left + slack <= 0:
             raise QueueTimeoutError(
-                f"The TPU was still {resource.detail} after {span(limit)}.",
-                "Try another --zone, or raise limits.queue.",
+                f"No TPU within {span(self._recipe.limits.queue)}. {error.message}", error.hint
             )
+        self._line.progress(f"still trying. {error.message}")
+        if isinstance(error, RateLimitError):
+            self._clock.sleep(min(_RATE_LIMIT_PAUSE, max(self._seconds_left, 0)))
+
+    def _survey(self) -> list[Resource]:
+        """The live requests. Those that are dead or out of time are withdrawn."""
+        seen = []
+        for attempt in self._deployment.record.contenders:
+            resource = self._deployment.look(attempt) if attempt.sent_at else None
+            if resource is None and attempt.outcome == "pending":
+                continue
+            if resource is None or resource.state is ResourceState.DELETING:
+                self._deployment.require_wanted()
+                raise CloudError(
+                    f"Someone else deleted the request in {attempt.zone}.", "Run `tpuctl up` again."
+                )
+            if resource.is_dead:
+                self._withdraw(attempt, "failed", resource.failure)
+            elif overdue := self._overdue(attempt, resource):
+                self._withdraw(
+                    attempt, "timeout" if resource.state is ResourceState.QUEUED else "failed", overdue
+                )
+            else:
+                seen.append(resource)
+        return seen
+
+    def _overdue(self, attempt: Attempt, resource: Resource) -> QueueTimeoutError | None:
+        if resource.state is ResourceState.QUEUED:
+            limit = float(attempt.valid_for or self._recipe.limits.queue)
+            waited = (self._clock.now() - (attempt.sent_at or self._clock.now())).total_seconds()
+        else:
+            known = resource.state is not ResourceState.UNKNOWN
+            limit = PROVISIONING_LIMIT.total_seconds() if known else _UNKNOWN_SECONDS
+            since = self._started_provisioning.setdefault(attempt.resource_id, self._clock.monotonic())
+            waited = self._clock.monotonic() - since
+        if waited <= limit:
+            return None
+        if attempt.was_ready or resource.state is ResourceState.UNKNOWN:  # not ours to give up on
+            raise CloudError(
+                f"The TPU has been {resource.detail} for {span(limit)}.", "Try again later, or delete it."
+            )
+        hint = "A stock-out is often just a long wait. Raise limits.queue, or add zones or kinds of capacity."
+        return QueueTimeoutError(f"Still {resource.detail} after {span(limit)}.", hint)
+
+    def _withdraw(self, attempt: Attempt, why: Withdrawal, error: TpuctlError | None = None) -> None:
+        self.acted = True
+        with self._deployment.edit() as record:
+            record.attempt(attempt.resource_id).withdrawn = why
+            record.hosts = [host for host in record.hosts if host.resource_id != attempt.resource_id]
+        self._clearing_until = self._clock.monotonic() + _CLEARING_SECONDS
+        if error:
+            self._failures[attempt.zone, attempt.capacity] = error
+            if sum(map(len, rounds(self._recipe))) > 1:
+                self._deployment.context.say(f"{attempt.zone}, {attempt.capacity}: {error.message}")
+
+    def _clear_withdrawn(self, may_reinstate: bool) -> None:
+        for attempt in self._deployment.record.withdrawn:
+            removal = self._removals.setdefault(
+                attempt.resource_id, Removal(self._deployment, attempt.resource_id)
+            )
+            with contextlib.suppress(TpuctlError):  # what is left over is the reaper's
+                if may_reinstate and not removal.accepted and self._was_granted_after_all(attempt):
+                    may_reinstate = False
+                    with self._deployment.edit() as record:
+                        record.attempt(attempt.resource_id).withdrawn = None
+                else:
+                    removal.advance()
+
+    def _was_granted_after_all(self, attempt: Attempt) -> bool:
+        resource = (
+            self._deployment.look(attempt) if attempt.withdrawn != "failed" and attempt.sent_at else None
+        )
+        return bool(resource and resource.state in (ResourceState.PROVISIONING, ResourceState.ACTIVE))
+
+    def _request(self) -> None:
+        record = self._deployment.record
+        if not record.contenders:
+            if record.withdrawn and self._clock.monotonic() < self._clearing_until:
+                return
+            self._next_round()
+        for attempt in self._deployment.record.contenders:
+            if attempt.outcome == "pending":
+                self.acted = True
+                self._line.progress(
+                    f"requesting {self._recipe.tpu.type} in {attempt.zone}, {attempt.capacity}"
+                )
+                try:
+                    request.send(self._deployment, attempt, self._recipe)
+                except (UncertainCreateError, RateLimitError, CredentialsError):
+                    raise
+                except TpuctlError as error:
+                    self._deployment.require_wanted()
+                    self._withdraw(attempt, "failed", error)
+
+    def _next_round(self) -> None:
+        record = self._deployment.record
+        assert record.search
+        # One that only lost a race is asked again, if the winner has failed since.
+        spent = {
+            (a.zone, a.capacity) for a in record.resources[record.search.first :] if a.withdrawn != "lost"
+        }
+        left = [
+            fresh for choices in rounds(self._recipe) if (fresh := [c for c in choices if c not in spent])
+        ]
+        if not left or self._seconds_left <= 0:
+            raise self._verdict()
+        is_first = len(record.resources) == record.search.first and not record.deadline
+        share = (self._recipe.limits.queue if is_first else self._seconds_left) / len(left)
+        with self._deployment.edit() as record:
+            for zone, capacity in left[0] if record.intent == "up" else []:
+                record.resources.append(
+                    request.new_attempt(record, self._recipe, zone, capacity, max(int(share), 1))
+                )
+                record.state = "queued"
+        self._deployment.require_wanted()
+
+    def _verdict(self) -> TpuctlError:
+        errors = list(self._failures.values()) or [QueueTimeoutError("The time in the queue has run out.")]
+        # Waiting longer can cure a lack of capacity, so that is the news even if some zone was refused.
+        worst = next((error for error in errors if isinstance(error, CapacityError)), errors[0])
+        if len(errors) > 1:
+            lines = [f"\n  {zone}, {kind}: {error.message}" for (zone, kind), error in self._failures.items()]
+            worst.message = "No TPU could be had:" + "".join(lines)
+            worst.hint = "\n".join(dict.fromkeys(error.hint for error in errors if error.hint))
+        if any(isinstance(error, QuotaError) for error in errors):
+            worst.hint = f"{worst.hint}{self._dead_requests()}"
+        return worst
+
+    def _dead_requests(self) -> str:
+        with contextlib.suppress(TpuctlError):
+            dead = [
+                resource for resource in self._deployment.provider.list_all().resources if resource.is_dead
+            ]
+            lines = [
+                f"\n  {r.ref.id} in {r.ref.zone}, {r.detail}"
+                + (" (`tpuctl gc`)" if labels.is_ours(r) else "")
+                for r in dead[:10]
+            ]
+            return f"\nThese {len(dead)} dead requests hold quota:{''.join(lines)}" if dead else ""
+        return ""

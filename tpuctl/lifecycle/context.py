@@ -1,8 +1,10 @@
 """Everything outside that the lifecycle touches, passed in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from tpuctl.background import Process
 from tpuctl.clock import Clock
 from tpuctl.cloud.provider import Provider, Target
 from tpuctl.events import Emit, Notice
@@ -15,7 +17,8 @@ class Context:
     clock: Clock
     emit: Emit
     cloud: Callable[[Target], Provider]
-    daemon_module: str  # builds a Context in a background process
+    # Starts a helper process: its arguments, its log, descriptors to pass and variables to hide.
+    spawn: Callable[[Sequence[str], Path, Sequence[int], Sequence[str]], Process]
 
     def say(self, text: str) -> None:
         self.emit(Notice(text))

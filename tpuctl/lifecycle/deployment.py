@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 from tpuctl.cloud.provider import Provider, Resource, ResourceState
 from tpuctl.errors import CloudError, StateError, TpuctlError
 from tpuctl.lifecycle.context import Context
-from tpuctl.state.record import HostRecord, Record, State
+from tpuctl.state.record import Attempt, HostRecord, Record, State
 
 
 class Deployment:
@@ -54,14 +54,15 @@ class Deployment:
         with self.edit() as record:
             if record.intent == "up":
                 record.state = state
-            if state == "ready" and not record.ready_at:
-                record.ready_at = self.context.clock.now()
+            if state == "ready":
+                record.ready_at = record.ready_at or self.context.clock.now()
+                for attempt in record.contenders:
+                    attempt.was_ready = True
 
-    def look(self) -> Resource | None:
-        """Ask the cloud about the current TPU, and remember what it says."""
-        if not self.record.open_attempts:
-            return None
-        resource = self.provider.get(self.record.open_attempts[-1].ref)
+    def look(self, attempt: Attempt | None = None) -> Resource | None:
+        """Ask the cloud about an attempt, or else the current one, and remember what it says."""
+        attempt = attempt or self.record.current
+        resource = self.provider.get(attempt.ref) if attempt else None
         if resource:
             self.remember(resource)
         return resource
@@ -87,9 +88,11 @@ class Deployment:
             attempt = record.attempt(resource.ref.id)
             if attempt.outcome == "pending":
                 attempt.outcome = "created"
+            if record.contenders != [attempt]:  # a loser, or one of a race that is still open
+                return
             if record.intent == "up" and resource.is_dead:
                 record.state = "preempted" if resource.state is ResourceState.PREEMPTED else "failed"
-            if resource.node and resource.state is ResourceState.ACTIVE and attempt.outcome != "gone":
+            if resource.node and resource.state is ResourceState.ACTIVE:
                 keys = {(host.node_uid, host.worker): host.host_key for host in record.hosts}
                 record.hosts = [
                     HostRecord(
@@ -106,6 +109,6 @@ class Deployment:
 
 def billing(record: Record) -> bool | None:
     """By what was last seen. A queued request is unknown: it starts to bill whenever it is granted."""
-    if not record.open_attempts or record.state == "preempted":
+    if not record.open_attempts or (record.state == "preempted" and not record.withdrawn):
         return False
     return True if record.hosts or record.state == "provisioning" else None

@@ -1,66 +1,122 @@
-"""Teardown. Gone means a 404, after every create has settled."""
+"""Teardown: all that a deployment made, confirmed gone or named as still there."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
-from datetime import timedelta
 
 from tpuctl.clock import span
-from tpuctl.cloud.provider import ResourceState
-from tpuctl.errors import CloudUnavailableError, TeardownError, TpuctlError, as_error
-from tpuctl.events import Step, ignore, step
-from tpuctl.lifecycle import labels, tunnel
+from tpuctl.errors import CloudUnavailableError, StateError, TeardownError, TpuctlError, as_error
+from tpuctl.events import ignore, step
+from tpuctl.lifecycle import discovery
 from tpuctl.lifecycle.deployment import Deployment, billing
+from tpuctl.lifecycle.helpers import Helper
+from tpuctl.lifecycle.removal import Removal
 from tpuctl.state.record import Attempt
 
-SETTLE_TIME = timedelta(minutes=5)
 TIMEOUT_SECONDS = 1200
-_ASK_AGAIN_SECONDS = 60
+PATIENCE_SECONDS = 45  # with a delete that Google refuses. After that it is left to the reaper
+_REAPER_SECONDS = 2 * 86400
 
 
-def down(deployment: Deployment, wait: bool = True, timeout: float = TIMEOUT_SECONDS) -> None:
+def down(
+    deployment: Deployment,
+    wait: bool = True,
+    timeout: float = TIMEOUT_SECONDS,
+    patience: float = PATIENCE_SECONDS,
+) -> None:
     """Delete all that the deployment made. Without `wait`, return once Google has accepted that."""
-    try:
-        with deployment.edit() as record:
-            record.intent = "down"
-            if record.state != "deleted":
-                record.state = "deleting"
-        tunnel.stop(deployment)
-        remove(deployment, deployment.record.open_attempts, wait, timeout)
+    with _answering_for(deployment):
+        was_open = deployment.record.state != "deleted"
+        try:
+            record_intent(deployment)
+        except StateError:  # a full disk is no reason to go on billing
+            _delete_unrecorded(deployment)
+            raise
+        Helper(deployment, "tunnel").stop()
+        _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
+        if was_open:
+            _remove(deployment, _made_elsewhere(deployment), wait, timeout, patience)
         _close_record(deployment)
-    except BaseException as cause:
-        raise _unconfirmed(deployment, as_error(cause)) from cause
+
+
+def record_intent(deployment: Deployment) -> None:
+    """From here on nothing creates, and any later command finishes the deletion."""
+    with deployment.edit() as record:
+        record.intent = "down"
+        if record.state != "deleted":
+            record.state = "deleting"
+
+
+def withdraw_all(deployment: Deployment) -> None:
+    with deployment.edit() as record:
+        for attempt in record.contenders:
+            attempt.withdrawn = "failed"
+
+
+def remove_withdrawn(deployment: Deployment, patience: float = PATIENCE_SECONDS) -> None:
+    """Delete what the deployment has given up. Its record stays, with what it has resolved."""
+    with _answering_for(deployment):
+        _remove(deployment, deployment.record.withdrawn, True, TIMEOUT_SECONDS, patience)
 
 
 def ask_once(deployments: list[Deployment]) -> None:
     """Set every deletion going before any is waited for. What fails here is left for `down` to report."""
     for deployment in deployments:
         with contextlib.suppress(TpuctlError):
-            down(
-                Deployment(replace(deployment.context, emit=ignore), deployment.record), wait=False, timeout=0
-            )
+            quiet = Deployment(replace(deployment.context, emit=ignore), deployment.record)
+            record_intent(quiet)
+            _remove(quiet, quiet.record.open_attempts, wait=False, timeout=0, patience=0)
 
 
-def remove(
-    deployment: Deployment, attempts: list[Attempt], wait: bool = True, timeout: float = TIMEOUT_SECONDS
+def reap(deployment: Deployment) -> None:
+    """The reaper's work: go on until it is gone. Provisioning can last hours, and a login can be renewed."""
+    for _ in deployment.context.clock.polls(_REAPER_SECONDS, slowest=30):
+        deployment.record = deployment.context.store.load(deployment.record.id)
+        try:
+            return (down if deployment.record.intent == "down" else remove_withdrawn)(deployment)
+        except TeardownError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise
+            deployment.context.warn(error.message)
+    raise TpuctlError(f"Gave up after {span(_REAPER_SECONDS)}.")
+
+
+@contextlib.contextmanager
+def _answering_for(deployment: Deployment) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as cause:
+        raise _unconfirmed(deployment, as_error(cause)) from cause
+
+
+def _remove(
+    deployment: Deployment, attempts: list[Attempt], wait: bool, timeout: float, patience: float
 ) -> None:
-    """Delete these resources side by side, so that one that is stuck leaves no other billing."""
+    """Side by side, so that one that is stuck leaves no other billing."""
     if not attempts:
         return
     with step(deployment.context.emit, f"Delete {deployment.record.name}") as line:
-        removals = [_Removal(deployment, attempt.resource_id, line) for attempt in attempts]
+        removals = [Removal(deployment, attempt.resource_id) for attempt in attempts]
         problems: list[TpuctlError] = []
-        for _ in deployment.context.clock.polls(timeout, slowest=5):
+        stuck_since: dict[Removal, float] = {}
+        for waited in deployment.context.clock.polls(timeout, slowest=5):
             for removal in list(removals):
                 try:
                     if removal.advance() or (removal.accepted and not wait):
                         removals.remove(removal)
-                except CloudUnavailableError as error:
-                    removal.waiting_for(error.message)
                 except TpuctlError as error:
-                    problems.append(error)
-                    removals.remove(removal)
+                    removal.status = error.message
+                    stuck_for = waited - stuck_since.setdefault(removal, waited)
+                    if not isinstance(error, CloudUnavailableError) or (
+                        stuck_for >= patience and not removal.accepted
+                    ):
+                        problems.append(error)
+                        removals.remove(removal)
+                    elif stuck_for > 2:  # this command may be killed before Google relents
+                        _start_reaper(deployment)
             if not removals:
                 break
+            line.progress(removals[0].status)
         if problems:
             raise problems[0]
         if removals:
@@ -68,60 +124,32 @@ def remove(
         line.outcome = "confirmed gone" if wait else "accepted by Google"
 
 
-class _Removal:
-    def __init__(self, deployment: Deployment, resource_id: str, line: Step) -> None:
-        self._deployment = deployment
-        self._clock = deployment.context.clock
-        self._resource_id = resource_id
-        self._line = line
-        self._asked_at = float("-inf")
-        self.accepted = False
-        self.status = ""
+def _made_elsewhere(deployment: Deployment) -> list[Attempt]:
+    """Another machine that uses the deployment may have replaced its TPU."""
+    record = deployment.record
+    if record.partial or not record.ready_at:
+        return []
+    try:
+        return discovery.merge_unknown(deployment, list(deployment.provider.list_all().resources))
+    except TpuctlError as error:
+        if record.attached:
+            raise TeardownError(
+                f"Cannot see whether {record.name} has a newer TPU. {error.message}"
+            ) from error
+        return []
 
-    def waiting_for(self, status: str) -> None:
-        self.status = status
-        self._line.progress(status)
 
-    def advance(self) -> bool:
-        """Do the next thing, and say whether the resource is confirmed gone."""
-        deployment = self._deployment
-        # Read before the cloud is asked: a create that settles in between would make a 404 look final.
-        attempt = deployment.context.store.load(deployment.record.id).attempt(self._resource_id)
-        never_sent = attempt.outcome == "pending" and not attempt.sent_at
-        resource = None if never_sent else deployment.provider.get(attempt.ref)
-        if resource is None:
-            return self._absent(attempt)
-        if resource.labels.get(labels.ID, deployment.record.id) != deployment.record.id:
-            raise TpuctlError(
-                f"{self._resource_id} carries another deployment's label, so it was left alone."
-            )
-        deployment.remember(resource)
-        if resource.state is ResourceState.DELETING and self.accepted:
-            self._asked_at = self._clock.monotonic()
-        if self._clock.monotonic() - self._asked_at > _ASK_AGAIN_SECONDS:
-            try:
-                deployment.provider.delete(attempt.ref)
-            except CloudUnavailableError:
-                if resource.detail != "DELETING":
-                    raise
-            self.accepted, self._asked_at = True, self._clock.monotonic()
-        self.waiting_for("deleting")
+def _delete_unrecorded(deployment: Deployment) -> None:
+    for attempt in deployment.record.open_attempts:
+        with contextlib.suppress(TpuctlError):
+            deployment.provider.delete(attempt.ref)
+
+
+def _start_reaper(deployment: Deployment) -> bool:
+    try:
+        return Helper(deployment, "reaper").ensure()
+    except OSError:
         return False
-
-    def _absent(self, attempt: Attempt) -> bool:
-        if (
-            attempt.outcome == "pending"
-            and attempt.sent_at
-            and self._clock.now() < attempt.sent_at + SETTLE_TIME
-        ):
-            self.waiting_for(
-                "Google never answered the create, so it may still appear; watching for five minutes"
-            )
-            return False
-        with self._deployment.edit() as record:
-            record.attempt(self._resource_id).outcome = "gone"
-            record.hosts = [host for host in record.hosts if host.resource_id != self._resource_id]
-        return True
 
 
 def _close_record(deployment: Deployment) -> None:
@@ -131,26 +159,29 @@ def _close_record(deployment: Deployment) -> None:
             record.state = "deleted"
             record.deleted_at = record.deleted_at or deployment.context.clock.now()
             deployment.key_file.unlink(missing_ok=True)
+    if record.state == "deleted":
+        Helper(deployment, "guardian").stop()
+        Helper(deployment, "reaper").stop()
 
 
 def _unconfirmed(deployment: Deployment, cause: TpuctlError) -> TpuctlError:
     record = deployment.record
-    if not record.open_attempts:
-        cause.billing = False
+    left = record.open_attempts if record.intent == "down" or not record.withdrawn else record.withdrawn
+    if not left:
+        cause.billing = None if isinstance(cause, TeardownError) else False
         return cause
-    by_hand = [
-        f"gcloud compute tpus queued-resources delete {attempt.resource_id} "
+    hints = [cause.hint] if cause.hint else []
+    if (record.intent == "down" or record.withdrawn) and _start_reaper(deployment):
+        hints.append("tpuctl goes on trying in the background, for as long as this machine is on.")
+    again = f"down {record.name}" if record.intent == "down" or not record.contenders else "gc"
+    hints.append(f"To end it and be sure: tpuctl {again} --force")
+    hints += [
+        f"or: gcloud compute tpus queued-resources delete {attempt.resource_id} "
         f"--project {record.project} --zone {attempt.zone} --force"
-        for attempt in record.open_attempts
+        for attempt in ([] if record.sandbox else left)
     ]
-    again = f"Run `tpuctl down {record.name} --force` again" + (
-        "." if record.sandbox else f", or: {'; '.join(by_hand)}"
-    )
-    error = TeardownError(
-        f"The deletion of {record.name} is not confirmed. {cause.message}",
-        f"{cause.hint} {again}" if cause.hint else again,
-        billing=billing(record),
-    )
-    where = ", ".join(f"{attempt.resource_id} in {attempt.zone}" for attempt in record.open_attempts)
+    message = f"The deletion of {record.name} is not confirmed. {cause.message}"
+    error = TeardownError(message, "\n".join(hints), billing=billing(record) or None)
+    where = ", ".join(f"{attempt.resource_id} in {attempt.zone}" for attempt in left)
     error.aftermath = f"May still be billing: {record.accelerator}, {where}."
     return error

@@ -4,23 +4,24 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from tpuctl.errors import CapacityError, InterruptError, TpuctlError, as_error
+from tpuctl.errors import CapacityError, HangupError, InterruptError, StateError, TpuctlError, as_error
 from tpuctl.lifecycle import down, logs
 from tpuctl.lifecycle.deployment import Deployment, billing
 
-# Gets the failure, and says whether to delete. It may ask the user.
-Decide = Callable[[Deployment, TpuctlError], Literal["delete", "keep"]]
+Verdict = Literal["delete", "keep"]
+Policy = Verdict | Callable[[Deployment, TpuctlError], Verdict]  # the function asks the user
 _LOG_SECONDS, _LOG_SECONDS_AFTER_SIGNAL = 20, 2
+_PATIENCE_AFTER_SIGNAL = 5
 
 
 @contextlib.contextmanager
-def cleaning_up(deployment: Deployment, decide: Decide) -> Iterator[None]:
+def cleaning_up(deployment: Deployment, policy: Policy) -> Iterator[None]:
     try:
         yield
     except BaseException as cause:
         error = as_error(cause)
         try:
-            _clean_up(deployment, error, decide)
+            _clean_up(deployment, error, policy)
         except TpuctlError as teardown:  # what may be billing matters more than why `up` failed
             teardown.message = f"{error.message}\n{teardown.message}"
             teardown.log = error.log
@@ -28,38 +29,40 @@ def cleaning_up(deployment: Deployment, decide: Decide) -> Iterator[None]:
         raise error from error.__cause__
 
 
-def _clean_up(deployment: Deployment, error: TpuctlError, decide: Decide) -> None:
+def _clean_up(deployment: Deployment, error: TpuctlError, policy: Policy) -> None:
     record = deployment.record
-    if record.intent == "down":  # another command is at it
+    if record.intent == "down" or isinstance(error, HangupError):  # another process goes on from here
         return
-    interrupted = isinstance(error, InterruptError)
-    tpu_is_lost = error.billing is False
+    interrupted, lost = isinstance(error, InterruptError), error.billing is False
     with contextlib.suppress(TpuctlError):
-        if not interrupted and not tpu_is_lost and record.hosts:
+        if not interrupted and not lost and record.hosts:
             deployment.note_state("failed")
-    if record.ready_at:  # it has been of use, so it is never deleted unasked
+    if any(attempt.was_ready for attempt in record.contenders):  # it has been of use: never deleted unasked
         return
-    nothing_to_keep = tpu_is_lost or isinstance(error, CapacityError) or not _may_exist(deployment)
+    nothing_to_keep = lost or isinstance(error, CapacityError) or not record.contenders
+    if nothing_to_keep or policy == "delete":
+        _record_intent(deployment)  # first, since a CI job that is cancelled has only seconds
     saved = None
     with contextlib.suppress(KeyboardInterrupt):
         if not nothing_to_keep:
             saved = logs.save(deployment, _LOG_SECONDS_AFTER_SIGNAL if interrupted else _LOG_SECONDS)
-    if nothing_to_keep or decide(deployment, error) == "delete":
-        down.down(deployment)
-        error.billing = False
-        error.aftermath = "Nothing is left in the cloud, and nothing is billing."
-        if saved:
-            error.aftermath += f" The logs are in {saved}."
-    else:
+    if not nothing_to_keep and (policy(deployment, error) if callable(policy) else policy) == "keep":
         error.billing = billing(deployment.record)
+        return
+    _record_intent(deployment)
+    patience = _PATIENCE_AFTER_SIGNAL if interrupted else down.PATIENCE_SECONDS
+    (down.remove_withdrawn if record.ready_at else down.down)(deployment, patience=patience)
+    error.billing = False
+    error.aftermath = "Nothing is left in the cloud, and nothing is billing."
+    if saved:
+        error.aftermath += f" The logs are in {saved}."
 
 
-def _may_exist(deployment: Deployment) -> bool:
-    """Whether there is, or may come to be, something worth asking about."""
-    attempts = deployment.record.open_attempts
-    if any(attempt.outcome == "pending" and attempt.sent_at for attempt in attempts):
-        return True
-    try:
-        return deployment.look() is not None
-    except TpuctlError:
-        return True
+def _record_intent(deployment: Deployment) -> None:
+    """Of a deployment that was ready on an earlier TPU, only the new TPU goes."""
+    with contextlib.suppress(StateError):  # `down` reports it
+        if deployment.record.ready_at:
+            down.withdraw_all(deployment)
+            deployment.note_state("failed")
+        else:
+            down.record_intent(deployment)

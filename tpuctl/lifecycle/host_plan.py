@@ -100,7 +100,8 @@ def pin_results(plan: Plan, results: Results) -> None:
         plan.pins.keep("sources", _sources(install), installed.get("commits"))
     for server in plan.recipe.serve:
         if commit := results.get(weights_step(server), {}).get("commit"):
-            plan.pins.keep(*model_pin(server), {"commit": commit, "needs_token": False})
+            known = plan.pins.get(*model_pin(server)) or {"needs_token": None}
+            plan.pins.replace(*model_pin(server), {**known, "commit": commit})  # what the VM has is the truth
 
 
 def server_spec(plan: Plan, server: Server, root: str, results: Results) -> ServerSpec:
@@ -115,6 +116,7 @@ def server_spec(plan: Plan, server: Server, root: str, results: Results) -> Serv
         "env": engine.environment(cache),
         "port": server.port,
         "health_path": engine.health_path,
+        "metrics": {"gauges": list(engine.idle_gauges), "counters": list(engine.work_counters)},
         "phases": [list(phase) for phase in engine.phases],
         "uses": [name for name in affecting if name in results],
         # The files of a snapshot in a Hub cache are links into the folder above it.

@@ -1,7 +1,9 @@
 """How a deployment is recognised in the cloud."""
 
 import hashlib
+import re
 
+from tpuctl.cloud.provider import Resource
 from tpuctl.state.record import Record
 
 FORMAT, ID, NAME, OWNER = "tpuctl-format", "tpuctl-id", "tpuctl-name", "tpuctl-owner"
@@ -16,10 +18,19 @@ def labels_for(record: Record) -> dict[str, str]:
     return {FORMAT: _FORMAT_VERSION, ID: record.id, NAME: record.name, OWNER: record.owner}
 
 
+def is_ours(resource: Resource) -> bool:
+    """Made by a tpuctl whose labels this release understands."""
+    held = resource.labels
+    well_formed = re.fullmatch("[0-9a-f]+", held.get(ID, "")) and NAME in held and OWNER in held
+    return held.get(FORMAT) == _FORMAT_VERSION and bool(well_formed)
+
+
 def network_tag(record: Record) -> str:
     return f"tpuctl-{record.id}"
 
 
 def next_resource_id(record: Record) -> str:
     """Never reused. It starts with a letter, and stays within a DNS label's 63 characters."""
-    return f"tpuctl-{record.name}-{record.id}-{len(record.resources) + 1}"
+    numbers = [attempt.resource_id.rpartition("-")[2] for attempt in record.resources]
+    last = max((int(number) for number in numbers if number.isdecimal()), default=0)
+    return f"tpuctl-{record.name}-{record.id}-{last + 1}"

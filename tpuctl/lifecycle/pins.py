@@ -21,8 +21,11 @@ class Pins:
     def keep(self, key: str, inputs: object, value: object) -> Any:
         """The pinned value, which becomes `value` if there is none yet."""
         if self.get(key, inputs) is None and value is not None:
-            self.current[key] = Pin(inputs=inputs, value=value)
+            self.replace(key, inputs, value)
         return self.get(key, inputs)
+
+    def replace(self, key: str, inputs: object, value: object) -> None:
+        self.current[key] = Pin(inputs=inputs, value=value)
 
     def with_recorded(self) -> dict[str, Pin]:
         """For saving midway, when not every recorded pin has been asked for yet."""

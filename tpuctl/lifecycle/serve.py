@@ -2,7 +2,7 @@
 
 import json
 
-from tpuctl.agent.protocol import ServerSpec, TaskState
+from tpuctl.agent.protocol import Json, ServerSpec, TaskState
 from tpuctl.clock import span
 from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ServerError, TpuctlError
@@ -13,6 +13,7 @@ from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
 from tpuctl.lifecycle.plan import Plan
 from tpuctl.lifecycle.vm import Vm
+from tpuctl.recipe.loader import reload
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import ServerRecord
 
@@ -65,9 +66,9 @@ class Serving:
             line.changed = run != recorded.verified_run
         if line.changed:
             with step(emit, "First completion") as line:
-                line.outcome = self._prove(server, recorded.task)
-            with self._deployment.edit() as record:
-                next(s for s in record.servers if s.task == recorded.task).verified_run = run
+                # With --enforce-eager, the first request is the one that compiles.
+                seconds = max(self._deadline - self._clock.monotonic(), 60)
+                line.outcome = _prove(self._deployment, self._head, server, recorded.task, run, seconds)
 
     def _await_health(self, recorded: ServerRecord, line: Step) -> str:
         restarts = 0
@@ -78,7 +79,11 @@ class Serving:
                 return state["run"]
             if state["status"] == "failed":
                 raise ServerError(state["error"]["message"], state["error"]["hint"] or self._fix_hint())
-            hung = state["run"] == recorded.verified_run and waited > _HUNG_SECONDS
+            hung = (
+                state["run"] == recorded.verified_run
+                and not state.get("recovering")
+                and waited > _HUNG_SECONDS
+            )
             if hung or state["status"] != "running":  # a reboot ends it without a word
                 restarts += 1
                 if restarts > _RESTARTS:
@@ -93,19 +98,33 @@ class Serving:
     def _fix_hint(self) -> str:
         return "Mend the recipe. On a TPU that is kept, `tpuctl restart --set KEY=VALUE` tries a change."
 
-    def _prove(self, server: Server, task: str) -> str:
-        for proof in ENGINES[server.engine].proofs(server):
-            # With --enforce-eager, the first request is the one that compiles.
-            seconds = max(self._deadline - self._clock.monotonic(), 60)
-            request = {"server": task, "path": proof.path, "body": proof.body, "timeout": seconds}
-            answer = self._head.call("request", request, timeout=seconds + 30)
-            if answer["status"] == 200:
-                return _first_words(answer["text"], proof.answer_key)
-            if answer["status"] not in (404, 501):
-                break
+
+def confirm_ready(deployment: Deployment, head: Vm, report: Json) -> None:
+    """Count servers that became healthy with no command watching as ready, once each has really answered."""
+    record = deployment.record
+    states = [report["servers"].get(server.task, {}) for server in record.servers]
+    if not states or not all(state.get("healthy") for state in states):
+        return
+    for server, recorded, state in zip(reload(record.effective).serve, record.servers, states, strict=False):
+        if state["run"] != recorded.verified_run:
+            _prove(deployment, head, server, recorded.task, state["run"], 60)
+    deployment.note_state("ready")
+
+
+def _prove(deployment: Deployment, head: Vm, server: Server, task: str, run: str, seconds: float) -> str:
+    for proof in ENGINES[server.engine].proofs(server):
+        request = {"server": task, "path": proof.path, "body": proof.body, "timeout": seconds}
+        answer = head.call("request", request, timeout=seconds + 30)
+        if answer["status"] not in (404, 501):
+            break
+    if answer["status"] != 200:
         raise ServerError(
             f"The server answered a first request with {answer['status']}: {answer['text'][:500]}"
         )
+    words = _first_words(answer["text"], proof.answer_key)
+    with deployment.edit() as record:
+        next(recorded for recorded in record.servers if recorded.task == task).verified_run = run
+    return words
 
 
 def _first_words(text: str, key: str) -> str:

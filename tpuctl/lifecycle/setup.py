@@ -15,8 +15,10 @@ from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.ssh import transfer
 from tpuctl.ssh.agent_client import error_from
 from tpuctl.state.files import write_atomically
+from tpuctl.state.record import Record
 
 FROZEN_FILE = "requirements.txt"
+APPLIED_FIELDS = ("recipe", "effective", "pins", "servers", "upload_digests", "booted_at")
 _RESUMES = 3
 _TITLES = {"setup-host": "Host setup", "setup-runtime": "Runtime setup"}
 
@@ -25,7 +27,7 @@ def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) ->
     """Return the deployment's folder on the first host, and the results of its steps."""
     clock = deployment.context.clock
     steps = host_plan.steps(plan)
-    started = _apply(fleet, plan, steps)
+    started = _apply(deployment, fleet, plan, steps)
     if started:
         deployment.note_state("starting")
     resumes = 0
@@ -52,18 +54,23 @@ def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) ->
                 raise InstallError(
                     "The set-up keeps being killed on the VM.", "Look with: tpuctl ssh -- sudo dmesg"
                 )
-            started |= _apply(fleet, plan, steps)
+            started |= _apply(deployment, fleet, plan, steps)
     raise InstallError(
         f"The set-up was not finished after {span(plan.recipe.limits.ready)}.",
         "Raise limits.ready. On a TPU that is kept, the set-up goes on and `tpuctl up` waits for it again.",
     )
 
 
-def _apply(fleet: Fleet, plan: Plan, steps: list[StepSpec]) -> set[str]:
+def applied(record: Record) -> Json:
+    """What the VM keeps of the record, for a machine that attaches."""
+    return record.model_dump(mode="json", include=set(APPLIED_FIELDS))
+
+
+def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpec]) -> set[str]:
     request = {
         "steps": steps,
         "surroundings": host_plan.surroundings(plan.recipe),
-        "recipe": {"requested": plan.requested.to_json(), "effective": plan.recipe.to_json()},
+        "recipe": applied(deployment.record),
         "secret_names": plan.secret_names,
         "secret_values": plan.secret_values,
     }

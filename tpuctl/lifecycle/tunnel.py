@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 from dataclasses import asdict, dataclass
 
@@ -13,11 +12,11 @@ from tpuctl import background
 from tpuctl.errors import SshError, TunnelError, UsageError
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.helpers import Helper
 from tpuctl.ssh.tunnel import listen
-from tpuctl.state.files import is_held, write_atomically
+from tpuctl.state.files import write_atomically
 
 DEFAULT_PORT = 8000
-LOCK_FILE = "tunnel.lock"  # held by the tunnel's process
 _STATE_FILE = "tunnel.json"
 _CONNECT_SECONDS = 45
 
@@ -39,7 +38,7 @@ class TunnelState:
 
 
 def running(deployment: Deployment) -> TunnelState | None:
-    if not is_held(deployment.folder / LOCK_FILE):
+    if not Helper(deployment, "tunnel").is_running:
         return None
     try:
         stored = json.loads((deployment.folder / _STATE_FILE).read_bytes())
@@ -50,7 +49,7 @@ def running(deployment: Deployment) -> TunnelState | None:
 
 def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState:
     """The tunnel, connected. It is started if it is not running, or not as asked."""
-    context = deployment.context
+    context, helper = deployment.context, Helper(deployment, "tunnel")
     with FileLock(deployment.folder / "tunnel-control.lock"):
         state = running(deployment)
         wanted = (local_port or (state and state.port), remote_port(deployment))
@@ -59,10 +58,7 @@ def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState
         else:
             # Bound here and handed over, so that nothing can take the port in between.
             with take_over(deployment, local_port) as listener:
-                args = ["tunnel", deployment.record.id, str(listener.fileno())]
-                process = background.spawn(
-                    context.daemon_module, args, deployment.folder / "tunnel.log", [listener.fileno()]
-                )
+                process = helper.start([str(listener.fileno())], [listener.fileno()])
         for _ in context.clock.polls(_CONNECT_SECONDS, slowest=0.1):
             state = running(deployment)
             if state and state.connected:
@@ -72,7 +68,7 @@ def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState
     deployment.require_tpu()
     problem = state and state.problem
     raise SshError(
-        f"The tunnel is not connected: {problem or background.last_line(deployment.folder / 'tunnel.log')}",
+        f"The tunnel is not connected: {problem or background.last_line(helper.log)}",
         "It keeps trying in the background." if state else "Run `tpuctl tunnel` to try again.",
     )
 
@@ -131,13 +127,4 @@ def _listen_near(context: Context, preferred: int) -> socket.socket:
 
 def stop(deployment: Deployment) -> bool:
     """Whether there was a tunnel to stop."""
-    asked = False
-    for waited in deployment.context.clock.polls(10, slowest=0.05):
-        if not is_held(deployment.folder / LOCK_FILE):
-            break
-        state = running(deployment)
-        if state and (not asked or waited > 5):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(state.pid, signal.SIGKILL if asked else signal.SIGTERM)
-            asked = True
-    return asked
+    return Helper(deployment, "tunnel").stop()

@@ -6,12 +6,11 @@ import random
 import socket
 from collections.abc import Callable
 
-from filelock import FileLock, Timeout
-
 from tpuctl.agent.machine import allow_many_files
-from tpuctl.errors import AccessError, CloudUnavailableError, InstallError, SshError, TunnelError
+from tpuctl.errors import AccessError, CloudUnavailableError, InstallError, SshError, TpuctlError
 from tpuctl.lifecycle import tunnel
 from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.helpers import Helper, is_in_hand
 from tpuctl.lifecycle.tunnel import TunnelState
 from tpuctl.lifecycle.vm import Vm
 from tpuctl.ssh.tunnel import forward
@@ -28,7 +27,7 @@ def keep(
     allow_many_files()
     state = TunnelState(os.getpid(), listener.getsockname()[1], tunnel.remote_port(deployment))
     lost_at, announced = context.clock.monotonic(), False
-    with _only_tunnel(deployment), listener:
+    with Helper(deployment, "tunnel").occupy(), listener:
         state.publish(deployment)
         while True:
             deployment.require_wanted()
@@ -40,7 +39,9 @@ def keep(
                     announced = True
                     on_first_link(state)
                 forward(listener, far_end)
-            except (SshError, InstallError, AccessError, CloudUnavailableError) as error:
+            except TpuctlError as error:
+                if not _may_come_back(deployment, error):
+                    raise
                 if state.connected:
                     lost_at = context.clock.monotonic()
                 _report(deployment, state, error.message)
@@ -52,11 +53,10 @@ def keep(
             context.clock.sleep(random.uniform(0.5, 1) * min(0.2 + outage / 4, _SLOWEST_RETRY))
 
 
-def _only_tunnel(deployment: Deployment) -> contextlib.AbstractContextManager[object]:
-    try:
-        return FileLock(deployment.folder / tunnel.LOCK_FILE).acquire(timeout=2)
-    except Timeout:
-        raise TunnelError(f"Another tunnel to {deployment.record.name} has just started.") from None
+def _may_come_back(deployment: Deployment, error: TpuctlError) -> bool:
+    """The port is kept for as long as someone may be getting the deployment a new TPU."""
+    passing = isinstance(error, SshError | InstallError | AccessError | CloudUnavailableError)
+    return (passing and error.billing is not False) or is_in_hand(deployment)
 
 
 def _report(deployment: Deployment, state: TunnelState, problem: str | None) -> None:

@@ -1,22 +1,35 @@
 """`up` and `restart`: look at what is there, and do what is missing."""
 
+import contextlib
 import secrets
+from datetime import timedelta
 
 from tpuctl.cloud.provider import Resource, ResourceState, Target
-from tpuctl.errors import CredentialsError, RecipeError, TpuctlError
+from tpuctl.errors import (
+    AccessError,
+    CloudError,
+    CredentialsError,
+    PreemptedError,
+    RecipeError,
+    ServerError,
+    TpuctlError,
+    UsageError,
+)
 from tpuctl.events import step
-from tpuctl.lifecycle import down, labels
+from tpuctl.lifecycle import down, labels, limits
 from tpuctl.lifecycle.acquire import acquire
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
-from tpuctl.lifecycle.failure import Decide, cleaning_up
+from tpuctl.lifecycle.failure import Policy, cleaning_up
+from tpuctl.lifecycle.helpers import Helper
 from tpuctl.lifecycle.plan import Plan
-from tpuctl.lifecycle.serve import Serving
-from tpuctl.lifecycle.setup import set_up
+from tpuctl.lifecycle.serve import Serving, confirm_ready
+from tpuctl.lifecycle.setup import applied, set_up
 from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet
 from tpuctl.recipe.diff import changes
 from tpuctl.state.record import Record
 
+RECREATIONS = 5
 # What Google fixes when it creates the TPU.
 _SHAPE = ("tpu.", "ssh.user")
 
@@ -42,64 +55,151 @@ def new_deployment(context: Context, plan: Plan, target: Target) -> Deployment:
     return Deployment(context, record)
 
 
-def up(deployment: Deployment, plan: Plan, decide: Decide) -> None:
+def up(
+    deployment: Deployment, plan: Plan, policy: Policy, only_queue: bool = False, recovering: bool = False
+) -> None:
+    """`recovering` is for the guardian, which may replace a preempted TPU and no other."""
     with deployment.exclusive():
-        found = _live_tpu(deployment, plan)
-        with cleaning_up(deployment, decide):
+        _clear_the_way(deployment, plan, recovering)
+        with cleaning_up(deployment, policy):
             _adopt(deployment, plan)
-            acquire(deployment, plan.recipe, found)
-            _converge(deployment, plan, restart=False)
+            while True:
+                try:
+                    acquire(deployment, plan.recipe, only_queue)
+                    if not only_queue:
+                        _converge(deployment, plan, restart=False)
+                    return
+                except PreemptedError as error:
+                    if why_not_recreate(deployment) or not plan.can_set_up_a_new_tpu:
+                        raise
+                    deployment.context.warn(f"{error.message} Requesting another.")
+                    _give_up_tpu(deployment, recreating=True)
 
 
 def restart(deployment: Deployment, plan: Plan) -> None:
     """Apply the plan to the TPU that is there, and start the server anew even if nothing changed."""
     with deployment.exclusive():
-        _require_same_shape(deployment.record, plan)
+        _require_it_can_change(deployment, plan)
         deployment.require_tpu()
-        with cleaning_up(deployment, lambda *_: "keep"):
+        with cleaning_up(deployment, "keep"):
             _adopt(deployment, plan)
             _converge(deployment, plan, restart=True)
 
 
+def why_not_recreate(deployment: Deployment) -> str | None:
+    record = deployment.record
+    if record.effective["tpu"].get("on_preempt") != "recreate":
+        return "tpu.on_preempt is not recreate"
+    if record.deadline and record.deadline <= deployment.context.clock.now():
+        return "its lifetime is over"
+    return f"it has been replaced {RECREATIONS} times" if record.recreations >= RECREATIONS else None
+
+
 def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
     context = deployment.context
+    if losers := deployment.record.withdrawn:
+        zones = ", ".join(attempt.zone for attempt in losers)
+        context.say(
+            f"The request in {zones} is being deleted in the background. If granted, it bills till then."
+        )
+        Helper(deployment, "reaper").ensure()
     with Fleet(deployment, patience=BOOT_SECONDS) as fleet:
         with step(context.emit, "SSH") as line:
             line.changed = not all(host.host_key for host in deployment.record.hosts)
             fleet.each(lambda vm: vm.connect(line.progress))
             line.outcome = f"{deployment.record.ssh_user}@{deployment.record.hosts[0].address}"
+        if deployment.record.servers and not any(
+            attempt.was_ready for attempt in deployment.record.contenders
+        ):
+            with contextlib.suppress(
+                ServerError
+            ):  # it may have got ready, and into use, with nobody watching
+                confirm_ready(deployment, fleet.head, fleet.head.call("status"))
+        limits.arm(deployment, plan.recipe, fleet)
         deadline = context.clock.monotonic() + plan.recipe.limits.ready
+        before = applied(deployment.record)
         root, results = set_up(deployment, plan, fleet, deadline)
         Serving(deployment, plan, fleet.head, deadline).converge(root, results, restart)
+        if (after := applied(deployment.record)) != before:
+            fleet.head.call("remember", {"recipe": after})
     deployment.note_state("ready")
 
 
-def _live_tpu(deployment: Deployment, plan: Plan) -> Resource | None:
-    """The request to go on with. A dead one holds quota, so it is removed."""
-    found = deployment.look()
-    attempts = deployment.record.open_attempts
-    unsettled = not found and any(attempt.outcome == "pending" for attempt in attempts)
-    alive = found and not found.is_dead and found.state is not ResourceState.DELETING
-    if alive or unsettled or plan.recipe.tpu.project != deployment.record.project:
-        _require_same_shape(deployment.record, plan)
-        return found
+def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None:
+    """Go on with a live request. A dead one holds quota, so it is removed."""
+    record = deployment.record
+    seen = [(attempt, deployment.look(attempt)) for attempt in record.contenders]
+    found = seen[-1][1] if seen else None
+    alive = any(
+        _is_alive(resource) if resource else attempt.outcome == "pending" for attempt, resource in seen
+    )
+    if alive or plan.recipe.tpu.project != record.project:
+        _require_it_can_change(deployment, plan)
+        return
+    preempted = bool(found and found.state is ResourceState.PREEMPTED)
+    if recovering and not preempted:
+        raise TpuctlError("The TPU was not preempted, so it is not replaced.")
     plan.require_token()
-    if attempts:
+    if record.ready_at:
+        _require_no_successor(deployment)
+    if seen:
         deployment.context.say(
             f"The earlier TPU is {found.detail if found else 'gone'}; requesting a new one."
         )
-        down.remove(deployment, attempts)
-    return None
+    with deployment.edit() as record:
+        in_time = record.deadline and record.deadline > deployment.context.clock.now()
+        if not (recovering or (preempted and in_time)):  # only a preemption leaves the lifetime running
+            record.booted_at = record.deadline = None
+        if not recovering:
+            record.recreations = 0
+    _give_up_tpu(deployment, recreating=recovering)
 
 
-def _require_same_shape(record: Record, plan: Plan) -> None:
-    differences = [c for c in changes(record.effective, plan.recipe.to_json()) if c.key.startswith(_SHAPE)]
+def _is_alive(resource: Resource) -> bool:
+    return not resource.is_dead and resource.state is not ResourceState.DELETING
+
+
+def _give_up_tpu(deployment: Deployment, recreating: bool) -> None:
+    with deployment.edit() as record:
+        record.recreations += recreating
+    down.withdraw_all(deployment)
+    down.remove_withdrawn(deployment, patience=down.TIMEOUT_SECONDS)  # SUSPENDING can take minutes
+
+
+def _require_no_successor(deployment: Deployment) -> None:
+    record = deployment.record
+    known = [attempt.ref for attempt in record.resources]
+    with contextlib.suppress(CloudError, AccessError):
+        for resource in deployment.provider.list_all().resources:
+            if (
+                resource.labels.get(labels.ID) == record.id
+                and resource.ref not in known
+                and _is_alive(resource)
+            ):
+                raise UsageError(
+                    f"Another machine has given {record.name} a new TPU.",
+                    f"Follow it with: tpuctl attach {record.id}",
+                )
+
+
+def _require_it_can_change(deployment: Deployment, plan: Plan) -> None:
+    record, tpu = deployment.record, plan.recipe.tpu
+    # The zones and kinds of capacity may change, as long as they still allow what is there.
+    free = ["tpu.race", "tpu.on_preempt"]
+    free += ["tpu.zones"] if all(attempt.zone in tpu.zones for attempt in record.contenders) else []
+    free += ["tpu.capacity"] if all(attempt.capacity in tpu.capacity for attempt in record.contenders) else []
+    differences = [
+        c
+        for c in changes(record.effective, plan.recipe.to_json())
+        if c.key.startswith(_SHAPE) and c.key not in free
+    ]
     if differences:
         listed = "".join(f"\n  {change}" for change in differences)
         raise RecipeError(
             f"{record.name} already has a TPU, and these cannot change on one that exists:{listed}",
             f"Nothing was changed. Use --name for a second TPU, or `tpuctl down {record.name}` first.",
         )
+    limits.require_reachable_deadline(record, plan.recipe, deployment.context.clock.now())
 
 
 def _adopt(deployment: Deployment, plan: Plan) -> None:
@@ -107,9 +207,14 @@ def _adopt(deployment: Deployment, plan: Plan) -> None:
     if differences:
         deployment.context.say("The recipe has changed:" + "".join(f"\n  {change}" for change in differences))
     with deployment.edit() as record:
+        if (lifetime := plan.recipe.limits.lifetime) != record.effective["limits"].get("lifetime"):
+            record.deadline = (
+                record.booted_at + timedelta(seconds=lifetime) if lifetime and record.booted_at else None
+            )
         record.recipe, record.effective = plan.requested.to_json(), plan.recipe.to_json()
         record.accelerator, record.ssh_user = plan.recipe.tpu.type, plan.recipe.ssh.user
-        record.pins = plan.pins.with_recorded()
+        record.pins, record.upload_digests = plan.pins.with_recorded(), plan.upload_digests
+        record.last_error = None
 
 
 def _point_out_namesakes(context: Context, record: Record) -> None:
@@ -127,5 +232,6 @@ def _point_out_namesakes(context: Context, record: Record) -> None:
         ):
             context.warn(
                 f"You have another deployment called {record.name} that this machine has no record of: "
-                f"{resource.ref.id} in {resource.ref.zone}, {resource.detail}. It is left as it is."
+                f"{resource.ref.id} in {resource.ref.zone}, {resource.detail}. "
+                f"It is left as it is; `tpuctl attach {resource.labels.get(labels.ID)}` would use it."
             )

@@ -6,7 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from tpuctl.agent.protocol import Json
-from tpuctl.errors import AccessError, CloudUnavailableError, HostKeyError, SshError, TpuctlError
+from tpuctl.errors import (
+    AccessError,
+    CloudUnavailableError,
+    HostKeyError,
+    InstallError,
+    SshError,
+    TpuctlError,
+)
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.ssh import agent_client
 from tpuctl.ssh.agent_client import Answer
@@ -63,6 +70,13 @@ class Vm:
                     raise
         answer.process.close()
         return answer.reply
+
+    def for_a_person(self) -> Connection:
+        """A connection whose use restarts the idle clock, however short it is."""
+        if self._deployment.record.effective["limits"].get("idle"):
+            with contextlib.suppress(InstallError):  # a shell is how a broken VM is mended
+                self.call("touch")
+        return self.connect()
 
     def stream(self, operation: str, request: Json) -> Answer:
         return agent_client.ask(self.connect(), self._deployment.record.id, operation, request, self._timeout)

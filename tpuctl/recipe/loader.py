@@ -43,6 +43,12 @@ def reload(stored: dict[str, Any], overrides: Overrides | None = None) -> Recipe
     return _finish(copy.deepcopy(stored), overrides or Overrides(), "the recipe", Path.cwd())
 
 
+def default_project(defaults: Path) -> str | None:
+    tpu = _read(defaults).get("tpu") if defaults.exists() else None
+    project = tpu.get("project") if isinstance(tpu, dict) else None
+    return str(project) if isinstance(project, str) and not tree.is_null(project) else None
+
+
 def warnings_for(recipe: Recipe) -> list[str]:
     shape = accelerators.lookup(recipe.tpu.type)
     if not shape:
@@ -54,6 +60,10 @@ def warnings_for(recipe: Recipe) -> list[str]:
         for zone in recipe.tpu.zones
         if zone not in shape.family.zones
     ]
+    if recipe.tpu.race and len(recipe.tpu.zones) > 1:
+        warnings.append(
+            "Zones are raced: a loser that is granted too may bill briefly, until it can be deleted."
+        )
     others = {family.runtime for family in accelerators.FAMILIES.values()} - {shape.family.runtime}
     if recipe.tpu.runtime_version in others:
         warnings.append(

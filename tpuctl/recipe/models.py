@@ -1,13 +1,14 @@
 """A recipe, normalised: one spelling for each value."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.serve import Server
+from tpuctl.recipe.tree import is_null
 from tpuctl.recipe.values import (
     Duration,
     Env,
@@ -23,13 +24,19 @@ from tpuctl.recipe.values import (
     matching,
 )
 
+Capacity = Literal["on-demand", "spot", "flex-start", "reserved"]
+LONGEST_FLEX_START = 7 * 86400
+
 
 class Tpu(RecipeSection):
-    not_built = ("race", "reservation", "public_ip", "disks", "topology", "on_preempt", "existing", "api")
+    not_built = ("public_ip", "disks", "topology", "existing", "api")
 
     type: TpuType
     zones: list[Zone] = []
-    capacity: Annotated[list[Literal["on-demand"]], BeforeValidator(as_list)] = ["on-demand"]
+    race: bool = False
+    capacity: Annotated[list[Capacity], BeforeValidator(as_list), Field(min_length=1)] = ["on-demand"]
+    reservation: Text | None = None
+    on_preempt: Literal["fail", "recreate"] = "fail"
     project: Project | None = None
     runtime_version: Text | None = None
     service_account: Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")] | None = None
@@ -49,17 +56,33 @@ class Tpu(RecipeSection):
 
     @field_validator("zones", "capacity")
     @classmethod
-    def _one_choice(cls, choices: list[str]) -> list[str]:
-        if len(choices) > 1:
-            raise ValueError("several choices are not supported in this release; keep one")
-        return choices
+    def _each_once(cls, choices: list[str]) -> list[str]:
+        return list(dict.fromkeys(choices))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_reservation_means_reserved(cls, typed: Any) -> Any:
+        implied = (
+            isinstance(typed, dict)
+            and not is_null(typed.get("reservation"))
+            and is_null(typed.get("capacity"))
+        )
+        return {**typed, "capacity": "reserved"} if implied else typed
+
+    @model_validator(mode="after")
+    def _uses_its_reservation(self) -> Self:
+        if self.reservation and "reserved" not in self.capacity:
+            raise ValueError("`reservation` would go unused; add reserved to `capacity`")
+        return self
 
 
 class Limits(RecipeSection):
-    not_built = ("lifetime", "idle", "claim", "enforce")
-
     queue: Duration = 2 * 3600
     ready: Duration = 3600
+    claim: Duration = 3600
+    lifetime: Duration | None = None
+    idle: Duration | None = None
+    enforce: Literal["strict", "best-effort"] = "strict"
 
 
 class Ssh(RecipeSection):
@@ -87,6 +110,14 @@ class Recipe(RecipeSection):
         if len(servers) > 1:
             raise ValueError("several models are not supported in this release; keep one")
         return servers
+
+    @field_validator("limits")
+    @classmethod
+    def _within_flex_start(cls, limits: Limits, info: ValidationInfo) -> Limits:
+        tpu = info.data.get("tpu")
+        if tpu and "flex-start" in tpu.capacity and (limits.lifetime or 0) > LONGEST_FLEX_START:
+            raise ValueError("a flex-start TPU runs for at most 7d; shorten the lifetime")
+        return limits
 
     @field_validator("secrets", mode="before")
     @classmethod

@@ -44,7 +44,7 @@ def _text(problem: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return _section_at(location[:-1]).explain_unknown(str(location[-1]))
     if kind == "literal_error":
-        return f"{problem['input']!r} is not supported in this release; use {problem['ctx']['expected']}"
+        return f"{problem['input']!r} is not a choice in this release; use {problem['ctx']['expected']}"
     return _PLAIN.get(kind) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
 
 

@@ -10,6 +10,7 @@ from tpuctl.sandbox import documents
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
 
 _ROUTE = re.compile(r"/(v2|v2alpha1)/projects/([^/]+)/locations/([^/]+)/(\w+)(?:/([^/:]+))?(?::(\w+))?")
+VM_PREFIX = "/vm/"
 _PAGE_SIZE = 50
 _STATUS_NAMES = {
     400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND",
@@ -54,6 +55,8 @@ class Api:
         self._operations: dict[str, Callable[[], Json | None]] = {}  # the outcome, once there is one
 
     def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
+        if path.startswith(VM_PREFIX):
+            return self._from_a_vm(method, path, query)
         match = _ROUTE.fullmatch(path)
         routes: dict[tuple[str, str, bool, str | None], Callable[[Call], Json]] = {
             ("POST", "queuedResources", False, None): self._create,
@@ -61,6 +64,7 @@ class Api:
             ("GET", "queuedResources", True, None): self._get,
             ("DELETE", "queuedResources", True, None): self._delete,
             ("GET", "nodes", True, None): self._get_node,
+            ("PATCH", "nodes", True, None): self._update_node,
             ("DELETE", "nodes", True, None): self._delete_node,
             ("POST", "nodes", True, "getGuestAttributes"): self._guest_attributes,
             ("GET", "operations", True, None): self._get_operation,
@@ -78,6 +82,28 @@ class Api:
         if route in (self._create, self._delete) and self.cloud.faults.strikes("lost-reply", call.zone):
             raise LostReply
         return reply
+
+    def _from_a_vm(self, method: str, path: str, query: Mapping[str, str]) -> Json:
+        secret, _, asked = path.removeprefix(VM_PREFIX).partition("/")
+        queued = next(
+            (q for q in self.cloud.resources if secrets.compare_digest(q.secret.encode(), secret.encode())),
+            None,
+        )
+        if not queued:
+            raise Refusal(401, "Request had invalid authentication credentials.")
+        if asked.startswith("computeMetadata/"):
+            email = queued.spec["node"].get("serviceAccount", {}).get("email") or "compute@example.com"
+            answers: dict[str, Json] = {
+                "attributes": queued.metadata,
+                "default": {"email": email},
+                "token": {"access_token": secret},
+            }
+            if (answer := answers.get(asked.rstrip("/").rpartition("/")[2])) is None:
+                raise Refusal(404, "Not found.")
+            return answer
+        if method not in ("GET", "DELETE") or self.cloud.faults.strikes("vm-forbidden", queued.zone):
+            raise Refusal(403, "Permission 'tpu.nodes.delete' denied on the resource.")
+        return self.handle(method, f"/{asked}", query, {})
 
     def _create(self, call: Call) -> Json:
         name, request_id = call.query.get("queuedResourceId", ""), call.query.get("requestId")
@@ -134,6 +160,12 @@ class Api:
 
     def _get_node(self, call: Call) -> Json:
         return documents.node(self._with_node(call), call.numeric_enums)
+
+    def _update_node(self, call: Call) -> Json:
+        if call.query.get("updateMask") != "metadata":
+            raise Refusal(400, "The sandbox updates only metadata.")
+        self._with_node(call).metadata = dict(call.body.get("metadata", {}))
+        return self._operation(call, lambda: _EMPTY)
 
     def _delete_node(self, call: Call) -> Json:
         queued = self._with_node(call)
@@ -199,5 +231,7 @@ def _check_request(call: Call, name: str) -> None:
         raise Refusal(400, "The request needs one node spec with an id, a type and a runtime.") from None
     if not all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", text) for text in (name, node_id)):
         raise Refusal(400, f"Invalid resource id '{name}'.")
+    if call.version == "v2" and {"provisioningModel", "runDuration"} & set(call.body):
+        raise Refusal(400, "Invalid JSON payload received. Unknown name.")
     if not shape or call.zone not in shape.family.zones:
         raise Refusal(400, f'Accelerator type "{accelerator}" was not found in zone "{call.zone}".')

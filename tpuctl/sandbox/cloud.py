@@ -35,6 +35,17 @@ class Queued:
     ssh_ports: list[int] = field(default_factory=list)  # empty while there is no node
     host_keys: list[str] = field(default_factory=list)
     accepts_ssh: bool = False
+    granted: float | None = None
+    metadata: dict[str, str] = field(default_factory=dict)  # the node's, which parts from the request's
+    secret: str = field(default_factory=lambda: secrets.token_hex(16))  # known to its VM alone
+
+    def vm_environment(self, endpoint: str) -> dict[str, str]:
+        """Where its VM finds the metadata server, and the API as its service account."""
+        door = f"{endpoint}/vm/{self.secret}"
+        return {
+            "GCE_METADATA_HOST": door.removeprefix("http://"),
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": door,
+        }
 
     @property
     def spec(self) -> Json:
@@ -46,7 +57,7 @@ class Machines(Protocol):
     """What stands in for the VMs."""
 
     def boot(self, queued: Queued) -> None:
-        """Fill in its `ssh_ports` and `host_keys`, keeping those that it has."""
+        """Fill in its `ssh_ports` and `host_keys`, keeping those that it has, and run its startup script."""
 
     def halt(self, queued: Queued) -> None:
         """End its connections and processes."""
@@ -96,6 +107,9 @@ class Cloud:
             waited = (self.now() - queued.since) / self.pace
             if queued.state == "ACTIVE":
                 queued.accepts_ssh = waited >= _SECONDS_TO_SSH
+                allowed = queued.body.get("runDuration", {}).get("maxRunDuration", "infs")
+                if self.now() - (queued.granted or 0) > float(allowed.removesuffix("s")):
+                    self.suspend(queued, "SERVICE")
             elif waited >= _SECONDS_IN.get(queued.state, float("inf")):
                 self._leave_state(queued)
 
@@ -106,6 +120,7 @@ class Cloud:
             self._leave_queue(queued)
         elif queued.state == "PROVISIONING":
             if not self.faults.strikes("slow-provisioning", queued.zone):
+                queued.granted, queued.metadata = self.now(), dict(queued.spec["node"].get("metadata", {}))
                 self.machines.boot(queued)
                 self._move(queued, "ACTIVE")
         else:

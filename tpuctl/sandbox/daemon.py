@@ -15,7 +15,7 @@ from filelock import FileLock
 from tpuctl.sandbox.api import Api, Refusal
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
 from tpuctl.sandbox.control import ADDRESS_FILE, ALIVE_LOCK, LEASE_LOCK
-from tpuctl.sandbox.faults import Fault
+from tpuctl.sandbox.faults import EVENTS, Fault
 from tpuctl.sandbox.http_server import HttpServer
 from tpuctl.sandbox.machines import LocalMachines
 from tpuctl.state.files import write_atomically
@@ -26,7 +26,8 @@ class Daemon:
         self._folder = folder
         self._saved_file = folder / "cloud.json"
         self._saved = json.loads(self._saved_file.read_bytes()) if self._saved_file.exists() else {}
-        self._machines = LocalMachines(folder)
+        self._server = HttpServer(self._handle, secrets.token_urlsafe(24))
+        self._machines = LocalMachines(folder, self._server.endpoint)
         self._cloud = Cloud(self._machines, time.time)
         self._api = Api(self._cloud)
         self._held = False  # by `tpuctl sandbox start`
@@ -35,11 +36,10 @@ class Daemon:
         # After a restart of the user's machine, its TPUs are there again as if they had rebooted.
         self._cloud.resources = [Queued(**queued) for queued in self._saved.get("resources", [])]
         for queued in self._cloud.resources:
-            if queued.state == "ACTIVE":
-                self._machines.boot(queued)
+            self._cloud.reboot(queued)
 
     def run(self) -> None:
-        server = HttpServer(self._handle, secrets.token_urlsafe(24))
+        server = self._server
         server.start()
         address = {"endpoint": server.endpoint, "token": server.token}
         write_atomically(self._folder / ADDRESS_FILE, json.dumps(address).encode())
@@ -72,7 +72,7 @@ class Daemon:
             faults.active.append(Fault(**body))
         elif action == "clear":
             faults.active = [fault for fault in faults.active if body.get("name") not in (None, fault.name)]
-        elif action in ("preempt", "reboot", "drop-ssh"):
+        elif action in EVENTS:
             self._strike(action, body["ids"])
         elif action == "release":
             self._end_if_idle()
@@ -100,7 +100,7 @@ class Daemon:
             self._saved = current
 
     def _end_if_idle(self) -> None:
-        if not (self._held or self._cloud.resources):
+        if not (self._held or self._cloud.resources or self._cloud.faults.active):
             try:
                 # Held to the end, so a command that arrives now waits and then starts a new sandbox.
                 fcntl.flock(self._lease, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -61,11 +61,11 @@ def node(queued: Queued, numeric_enums: bool = False) -> Json:
         **_UNKNOWN_TO_THE_LIBRARY,
         "name": f"{location(project_number(queued.project), queued.zone)}/nodes/{queued.spec['nodeId']}",
         "id": queued.uid,
-        "createTime": _time(queued.created),
+        "createTime": _time(queued.granted or queued.created),
         "state": _NODE_STATES[state] if numeric_enums else state,
         "queuedResource": _numbered_name(queued),
         "networkEndpoints": [endpoint for _ in queued.ssh_ports],
-        "metadata": {**asked.get("metadata", {}), SSH_PORTS_KEY: " ".join(map(str, queued.ssh_ports))},
+        "metadata": {**queued.metadata, SSH_PORTS_KEY: " ".join(map(str, queued.ssh_ports))},
     }
 
 

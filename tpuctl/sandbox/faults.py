@@ -13,8 +13,16 @@ FAULTS = {
     "lost-reply": "creates and deletes take effect, but their replies are lost",
     "expired-token": "calls are answered with 401",
     "forbidden": "calls are answered with 403",
+    "vm-forbidden": "the VM's service account may not delete its TPU",
     "unreachable": "the zone is missing from listings",
     "no-guest-attributes": "host keys are not published",
+}
+
+
+EVENTS = {
+    "preempt": "Google takes the TPU back",
+    "reboot": "the VM restarts",
+    "drop-ssh": "the VM's SSH connections are cut",
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tpuctl.sandbox.api import LostReply, Refusal
+from tpuctl.sandbox.api import VM_PREFIX, LostReply, Refusal
 from tpuctl.sandbox.cloud import Json
 
 Handle = Callable[[str, str, Mapping[str, str], Json], Json]
@@ -40,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
         try:
             given = self.headers.get("Authorization", "").encode()
-            if not secrets.compare_digest(given, f"Bearer {self.server.token}".encode()):
+            known = secrets.compare_digest(given, f"Bearer {self.server.token}".encode())
+            if not (known or url.path.startswith(VM_PREFIX)):  # a VM's secret is in the path
                 raise Refusal(401, "Request had invalid authentication credentials.")
             with self.server.lock:
                 status, reply = (

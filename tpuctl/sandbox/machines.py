@@ -17,7 +17,7 @@ from tpuctl.sandbox.vm import VmFolder
 
 def authorized_keys(queued: Queued, user: str) -> list[str]:
     """The user's keys in the node's `ssh-keys` metadata, where each line is `user:key`."""
-    lines = queued.spec["node"].get("metadata", {}).get("ssh-keys", "").splitlines()
+    lines = queued.metadata.get("ssh-keys", "").splitlines()
     return [line.partition(":")[2] for line in lines if line.startswith(f"{user}:")]
 
 
@@ -44,8 +44,9 @@ class _Gate(asyncssh.SSHServer):
 
 
 class LocalMachines:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, endpoint: str) -> None:
         self._folder = folder
+        self._endpoint = endpoint
         self._listeners: dict[str, asyncssh.SSHAcceptor] = {}
         self._connections: dict[str, set[asyncssh.SSHServerConnection]] = {}
         self._loop = asyncio.new_event_loop()
@@ -60,6 +61,8 @@ class LocalMachines:
         key = asyncssh.read_private_key(key_file)
         queued.host_keys = [key.export_public_key().decode().strip()]
         self._call(self._listen(queued, vm, key))
+        if script := queued.metadata.get("startup-script"):
+            vm.run_startup_script(script)
 
     def drop_connections(self, queued: Queued) -> None:
         self._call(self._disconnect(queued, stop_listening=False))
@@ -73,7 +76,11 @@ class LocalMachines:
         self._vm(queued).remove()
 
     def _vm(self, queued: Queued) -> VmFolder:
-        return VmFolder(self._folder / "vms" / f"{queued.uid}-0", self._folder / "models")
+        return VmFolder(
+            self._folder / "vms" / f"{queued.uid}-0",
+            self._folder / "models",
+            queued.vm_environment(self._endpoint),
+        )
 
     def _call(self, work: Coroutine[Any, Any, None]) -> None:
         asyncio.run_coroutine_threadsafe(work, self._loop).result()

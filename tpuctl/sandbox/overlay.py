@@ -11,7 +11,7 @@ from tpuctl.state.record import Record
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With these, a recipe could run its own code, write outside the sandbox, or divert the user's token.
 _POTENT = re.compile(
-    r"PATH|HOME|ENV|IFS|SHELL.*|BASH.*|PS4|TE?MP(DIR)?|GCONV_PATH|HF_ENDPOINT|.*_PROXY"
+    r"PATH|HOME|ENV|IFS|SHELL.*|BASH.*|PS4|TE?MP(DIR)?|GCONV_PATH|HF_ENDPOINT|GCE_.*|CLOUDSDK_.*|.*_PROXY"
     r"|(PYTHON|LD_|DYLD_|GLIBC_|MALLOC_|XDG_|OPENSSL_|SSL|MKL_|KMP_|GOMP_|INTEL_|TPUCTL_).*",
     re.IGNORECASE,
 )

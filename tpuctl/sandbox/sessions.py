@@ -22,7 +22,7 @@ _GONE = (OSError, asyncssh.Error)
 async def run_session(vm: VmFolder, session: Session) -> None:
     shell = [bash, "--norc"] if (bash := shutil.which("bash")) else ["/bin/sh"]
     argv = [*shell, "-c", session.command] if session.command else shell
-    env = vm.environment(session.get_extra_info("username"))
+    env = {**vm.environment(session.get_extra_info("username")), "SSH_CONNECTION": "127.0.0.1 0 127.0.0.1 22"}
     run = _on_terminal if session.term_type else _on_pipes
     status = await run(argv, env, vm.home, session)
     with contextlib.suppress(*_GONE):

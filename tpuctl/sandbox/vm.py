@@ -5,12 +5,15 @@ import os
 import shlex
 import shutil
 import site
+import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
+from tpuctl.agent.limits import HOME_VARIABLE
 from tpuctl.agent.machine import UNPRIVILEGED
 
 _MARK = "TPUCTL_SANDBOX_VM"  # inherited by all that the VM starts, however it detaches
@@ -31,10 +34,11 @@ OFF_GOOGLE_CLOUD = {
 
 
 class VmFolder:
-    def __init__(self, folder: Path, models: Path) -> None:
+    def __init__(self, folder: Path, models: Path, cloud: Mapping[str, str]) -> None:
         self.folder = folder
         self.home = folder / "home"
         self._models = models
+        self._cloud = cloud
 
     def prepare(self) -> None:
         for part in (self.folder / "bin", self.folder / "tmp", self.home / ".tpuctl", self._models):
@@ -55,6 +59,8 @@ class VmFolder:
         return {
             **{name: os.environ[name] for name in _PASSED_ON if name in os.environ},
             **OFF_GOOGLE_CLOUD,
+            **self._cloud,
+            HOME_VARIABLE: str(self.folder / "watchdog"),
             _MARK: str(self.folder),
             UNPRIVILEGED: "1",
             "HOME": str(self.home),
@@ -64,6 +70,13 @@ class VmFolder:
             "PYTHONUSERBASE": site.getuserbase(),
             "PS1": "[sandbox] $ ",
         }
+
+    def run_startup_script(self, script: str) -> None:
+        (self.folder / "startup.sh").write_text(script)
+        with (self.folder / "startup.log").open("ab") as log:
+            subprocess.Popen(
+                ["sh", "startup.sh"], cwd=self.folder, env=self.environment("root"), stdout=log, stderr=log
+            )
 
     def end_processes(self) -> None:
         end_marked_processes(_MARK, str(self.folder))

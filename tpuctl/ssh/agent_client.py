@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tpuctl.ssh.transfer import put_bytes
 
 _ERRORS: dict[str, type[TpuctlError]] = {"server": ServerError, "model_access": ModelAccessError}
 _NO_SUCH_SCRIPT = 2
+_SOURCES = Path(agent.__file__).parent
 
 
 @dataclass
@@ -26,15 +28,22 @@ class Answer:
     streamed: bytes  # what has come after the reply so far
 
 
-@functools.cache
-def archive() -> bytes:
-    """The agent as a zip that Python can run. The same sources give the same bytes."""
+def package(entry: str, modules: Iterable[str]) -> bytes:
+    """Modules of the agent as a zip that Python can run. The same sources give the same bytes."""
+    sources = {
+        f"tpuctl_agent/{module}.py": (_SOURCES / f"{module}.py").read_text("utf-8") for module in modules
+    }
+    sources["__main__.py"] = f"from tpuctl_agent.{entry} import main\nmain()\n"
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as zipped:
-        zipped.writestr(zipfile.ZipInfo("__main__.py"), "from tpuctl_agent.main import main\nmain()\n")
-        for source in sorted(Path(agent.__file__).parent.glob("*.py")):
-            zipped.writestr(zipfile.ZipInfo(f"tpuctl_agent/{source.name}"), source.read_bytes())
+        for name, source in sources.items():
+            zipped.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
     return data.getvalue()
+
+
+@functools.cache
+def archive() -> bytes:
+    return package("main", sorted(source.stem for source in _SOURCES.glob("*.py")))
 
 
 def error_from(failure: Failure) -> TpuctlError:

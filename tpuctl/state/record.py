@@ -14,6 +14,9 @@ State = Literal[
 ]  # fmt: skip
 
 
+Withdrawal = Literal["failed", "timeout", "lost"]
+
+
 class Stored(BaseModel):
     # Keys that a later release added survive a rewrite by this one.
     model_config = ConfigDict(extra="allow", defer_build=True)
@@ -24,14 +27,26 @@ class Attempt(Stored):
 
     kind: Literal["tpu"] = "tpu"
     zone: str
+    capacity: str = "on-demand"
     resource_id: str
     request_id: str
+    valid_for: int | None = None
+    run_duration: int | None = None
     sent_at: datetime | None = None
     outcome: Literal["pending", "created", "gone"] = "pending"
+    withdrawn: Withdrawal | None = None  # it is to be deleted, though the deployment goes on
+    was_ready: bool = False
 
     @property
     def ref(self) -> Ref:
         return Ref(self.zone, self.resource_id)
+
+
+class Search(Stored):
+    """The current hunt for a TPU, over which `limits.queue` is shared out."""
+
+    started_at: datetime
+    first: int  # its first attempt's place in `resources`
 
 
 class HostRecord(Stored):
@@ -79,7 +94,16 @@ class Record(Stored):
     hosts: list[HostRecord] = []
     servers: list[ServerRecord] = []
     pins: dict[str, Pin] = {}
+    upload_digests: list[str] = []
     local_port: int | None = None
+    search: Search | None = None
+    booted_at: datetime | None = None  # of the first node
+    deadline: datetime | None = None  # a copy: the one that counts is in the node's metadata
+    enforced_by: str | None = None
+    recreations: int = 0
+    last_error: str | None = None  # of a background process
+    attached: bool = False  # another machine made it
+    partial: bool = False  # only dead requests of a deployment that may live on elsewhere
 
     @property
     def target(self) -> Target:
@@ -90,9 +114,23 @@ class Record(Stored):
         return [attempt for attempt in self.resources if attempt.outcome != "gone"]
 
     @property
+    def contenders(self) -> list[Attempt]:
+        return [attempt for attempt in self.open_attempts if not attempt.withdrawn]
+
+    @property
+    def withdrawn(self) -> list[Attempt]:
+        return [attempt for attempt in self.open_attempts if attempt.withdrawn]
+
+    @property
+    def current(self) -> Attempt | None:
+        """The one that has the TPU, or may get it."""
+        attempts = self.contenders or (self.open_attempts if self.intent == "down" else [])
+        return attempts[-1] if attempts else None
+
+    @property
     def zone(self) -> str | None:
-        attempts = self.open_attempts or self.resources
-        return attempts[-1].zone if attempts else None
+        attempt = self.current or (self.resources[-1] if self.resources else None)
+        return attempt.zone if attempt else None
 
     def attempt(self, resource_id: str) -> Attempt:
         return next(attempt for attempt in self.resources if attempt.resource_id == resource_id)

@@ -34,7 +34,7 @@ class Store:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StateError(
                 f"The record {path} is missing or damaged, and its TPU may still exist.",
-                f"Look for {deployment_id} in `gcloud compute tpus queued-resources list --zone=-`.",
+                f"`tpuctl down {deployment_id}` finds it by its labels.",
             ) from error
 
     def all(self) -> list[Record]:
@@ -49,13 +49,22 @@ class Store:
                 self._on_unreadable(error)
         return sorted(records, key=lambda record: record.created_at)
 
+    def unreadable(self) -> list[StateError]:
+        problems: list[StateError] = []
+        Store(self.root.parent, problems.append).all()
+        return problems
+
+    def forget(self, deployment_id: str) -> None:
+        self._path(deployment_id).unlink(missing_ok=True)
+        shutil.rmtree(self.folder(deployment_id), ignore_errors=True)
+
     def live(self) -> list[Record]:
         return [record for record in self.all() if record.state != "deleted"]
 
     def named(self, name: str) -> Record | None:
         """The live deployment with this name or id, else the latest deleted one."""
         matches = [record for record in self.all() if name in (record.name, record.id)]
-        return max(reversed(matches), key=lambda record: record.state != "deleted", default=None)
+        return max(reversed(matches), key=lambda r: (r.intent == "up", r.state != "deleted"), default=None)
 
     def choose(self, name: str | None) -> Record:
         if name is not None and (record := self.named(name)):
@@ -74,10 +83,10 @@ class Store:
     def add(self, record: Record) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(self.root / "names.lock"):
-            if any(other.name == record.name for other in self.live()):
+            if record.intent == "up" and any(r.name == record.name and r.intent == "up" for r in self.live()):
                 raise StateError(f"Another command has just started {record.name}.", "Run this one again.")
             self._prune(record.created_at - _KEEP_DELETED)
-            self.folder(record.id).mkdir(mode=0o700)
+            self.folder(record.id).mkdir(mode=0o700, exist_ok=True)
             self._write(record)
 
     @contextmanager

@@ -8,6 +8,10 @@ import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+METRICS = dict.fromkeys(
+    ["num_requests_running", "num_requests_waiting", "prompt_tokens_total", "generation_tokens_total"], 0
+)
+
 
 def option(name):
     return sys.argv[len(sys.argv) - sys.argv[::-1].index(name)]
@@ -17,6 +21,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/exit":
             os._exit(0)  # as vLLM does when its engine dies
+        if self.path == "/metrics" and "--no-metrics" not in sys.argv:
+            self.answer(200, "".join(f'vllm:{name}{{model_name="m"}} {n}\n' for name, n in METRICS.items()))
+            return
         facts = {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid(), "python": sys.prefix}
         self.answer(
             200, json.dumps({**facts, "weights": sorted(os.listdir(sys.argv[2])), "cwd": os.listdir()})
@@ -24,6 +31,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        METRICS["generation_tokens_total"] += 1
         if "--fail-requests" in sys.argv:
             self.answer(500, "the engine is unwell")
         elif self.path == "/v1/chat/completions":

@@ -1,0 +1,122 @@
+"""The real process is killed with SIGKILL at one point after another, and another command finishes the job."""
+
+import multiprocessing
+import shutil
+import signal
+import sys
+
+import pytest
+
+from tests.kill import victim
+from tests.support.cloud import PROJECT, ZONE, WatchedCloud
+from tests.support.tools import eventually, free_port
+from tests.support.wheels import GUEST
+from tpuctl.sandbox.machines import LocalMachines
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([victim.__name__, "huggingface_hub.hf_api"])
+BARE = {
+    "tpu": {"type": "v6e-1"},
+    "install": {"method": "none", "check_devices": False},
+    "limits": {"lifetime": "1h"},
+}
+RACE = ["--zone", f"{ZONE},us-east5-b,us-east1-d", "--set", "tpu.race=true"]
+FAILING = ["--set", "install.setup.host=false"]
+# For each scenario, the effects at which it is killed. A point past a run's end is reported as skipped.
+POINTS = {
+    "up": range(1, 66),
+    "race": range(1, 71),
+    "failing-up": range(40, 86, 2),
+    "recreate": range(1, 61, 2),
+    "down": range(1, 21),
+    "gc": range(1, 26),
+}
+RECOVERIES = ["down", "up", "gc", "lost-state"]
+
+
+class Campaign:
+    def __init__(self, cli, hub):
+        self.cli = cli
+        self.cloud = WatchedCloud(lambda endpoint: LocalMachines(cli.folder / "cloud", endpoint), pace=0.3)
+        cli.env |= {**self.cloud.environment(), "HF_ENDPOINT": hub.endpoint}
+        hub.publish("acme/tiny")
+        self.foreign = self.cloud.cloud.add(
+            PROJECT, ZONE, "foreign", {"tpu": {"nodeSpec": [{"nodeId": "f", "node": {}}]}}, None
+        )
+        self.foreign.state = "SUSPENDED"
+        self.up = ["up", cli.recipe(BARE)]
+
+    @property
+    def ours(self):
+        return [queued for queued in self.cloud.resources if queued is not self.foreign]
+
+    def run(self, *args, kill_at=None, code=0):
+        output = self.cli.folder / "output"
+        process = FORKS.Process(target=victim.run, args=(args, self.cli.env, output, kill_at))
+        process.start()
+        process.join()
+        assert kill_at or process.exitcode == code, output.read_text()
+        return process.exitcode
+
+    def prepare(self, scenario):
+        """Return the command to kill."""
+        if scenario == "up":
+            launcher = [sys.executable, str(GUEST / "fake_vllm.py"), "serve"]
+            self.cli.recipe(
+                {**BARE, "serve": {"model": "acme/tiny", "port": free_port(), "launcher": launcher}}
+            )
+        elif scenario == "race":
+            self.up += RACE
+        elif scenario != "failing-up":
+            self.run(*self.up)
+        if scenario in ("recreate", "gc"):
+            self.cloud.preempt()
+            eventually(lambda: self.ours[0].state == "SUSPENDED")
+        if scenario in ("down", "gc"):
+            return [scenario, "--force"]
+        return [*self.up, *(FAILING if scenario == "failing-up" else [])]
+
+    def recover(self, how):
+        if how == "up":
+            self.run(*self.up)
+            eventually(lambda: [queued.state for queued in self.ours] == ["ACTIVE"])
+        elif how == "gc":
+            dead = [queued for queued in self.ours if queued.state in ("FAILED", "SUSPENDED")]
+            self.run("gc", "--force")
+            assert not [queued for queued in dead if queued in self.ours]
+        elif how == "lost-state":
+            self.cli.end_processes("TPUCTL_HOME")
+            shutil.rmtree(self.cli.home, ignore_errors=True)
+        self.run("down", "demo", "--force")
+
+
+def kill_and_recover(cli, hub, scenario, point):
+    campaign = Campaign(cli, hub)
+    try:
+        status = campaign.run(*campaign.prepare(scenario), kill_at=point)
+        campaign.recover(RECOVERIES[POINTS[scenario].index(point) % len(RECOVERIES)])
+
+        assert campaign.ours == []
+        assert not [call for call in campaign.cloud.seen if "foreign" in call.path]
+        request_ids = {
+            (call.query["queuedResourceId"], call.query["requestId"]) for call in campaign.cloud.creates
+        }
+        assert len(request_ids) == len(dict(request_ids)), "one name was asked for by two requests"
+        eventually(lambda: not cli.processes())
+        return status == -signal.SIGKILL
+    finally:
+        campaign.cloud.close()
+
+
+@pytest.mark.campaign
+@pytest.mark.parametrize(
+    ("scenario", "point"), [(name, point) for name, points in POINTS.items() for point in points]
+)
+def test_every_point(cli, hub, scenario, point):
+    if not kill_and_recover(cli, hub, scenario, point):
+        pytest.skip("the command had ended before this point")
+
+
+@pytest.mark.parametrize(("scenario", "point"), [("up", 6), ("up", 8), ("race", 10), ("down", 3)])
+def test_a_few_points(cli, hub, scenario, point):
+    assert kill_and_recover(cli, hub, scenario, point)

@@ -1,0 +1,50 @@
+"""Runs one real tpuctl command in a process of its own, and sends it SIGKILL at its Nth effect."""
+
+import http.client
+import itertools
+import os
+import signal
+import sys
+from datetime import timedelta
+
+import paramiko
+
+import tpuctl.cli.wiring
+import tpuctl.cloud.tpu_api
+import tpuctl.lifecycle.gc
+import tpuctl.lifecycle.listing  # noqa: F401 (imported once, by the process that the victims are forked from)
+from tpuctl.cli.main import main
+from tpuctl.lifecycle import removal
+
+# Replacing a file, opening a connection, starting a helper, and a request being sent but not yet answered.
+EFFECTS = ("os.rename", "socket.connect", "subprocess.Popen", "campaign.sent")
+
+
+def announce_sending(owner, method):
+    original = getattr(owner, method)
+
+    def announced(*args, **how):
+        sys.audit("campaign.sent")
+        return original(*args, **how)
+
+    setattr(owner, method, announced)
+
+
+def run(args, env, output, kill_at):
+    os.environ.update(env)
+    log = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    removal.SETTLE_TIME = timedelta(seconds=2)  # five minutes in a release; nothing arrives late on loopback
+    announce_sending(http.client.HTTPConnection, "getresponse")
+    announce_sending(paramiko.Channel, "exec_command")
+    announce_sending(paramiko.Channel, "close")
+    effects = itertools.count(1)
+
+    def count(event, _):
+        if event in EFFECTS and next(effects) == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(count)
+    sys.argv = ["tpuctl", *map(str, args)]
+    main()

@@ -1,0 +1,97 @@
+"""Whether a deployment is in use. Idle needs positive evidence, so every doubt is a reason to live."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .layout import is_locked
+from .limits import CLAIMED_FILE, HOME_VARIABLE, SERVER_MARK
+
+_PROC = Path("/proc")
+_CHIP = re.compile(r"/dev/(vfio/\d+|accel\d+)")
+
+
+class Busy(Exception):
+    pass
+
+
+def quiet_state(root: Path, proc: Path = _PROC) -> list[object]:
+    """Raise Busy, or return what must stay the same for the deployment to be idle."""
+    try:
+        _require_no_work(root)
+        _require_no_people(proc)
+        servers = [json.loads(spec.read_bytes()) for spec in sorted(root.glob("servers/*/spec.json"))]
+        if len(servers) != len(json.loads((root / "recipe.json").read_bytes())["effective"]["serve"]):
+            raise Busy("the server has not been started")
+        return [(root / CLAIMED_FILE).stat().st_mtime, *(_counters(s["port"], s["metrics"]) for s in servers)]
+    except (OSError, ValueError, LookupError, http.client.HTTPException) as error:
+        raise Busy(f"activity cannot be read: {error}") from None
+
+
+def _require_no_work(root: Path) -> None:
+    for lock in root.glob("steps/*/lock"):
+        if is_locked(lock):
+            raise Busy(f"step {lock.parent.name} is running")
+
+
+def _counters(port: int, metrics: dict[str, list[str]]) -> list[float]:
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    with contextlib.closing(connection):
+        connection.request("GET", "/metrics")
+        lines = connection.getresponse().read().decode().splitlines()
+
+    def total(name: str) -> float:
+        values = [float(line.split()[-1]) for line in lines if line.startswith((f"{name}{{", f"{name} "))]
+        if not values:
+            raise Busy(f"the server does not report {name}")
+        return sum(values)
+
+    if any(total(name) for name in metrics["gauges"]):
+        raise Busy("the server has requests")
+    return [total(name) for name in metrics["counters"]]
+
+
+def _require_no_people(proc: Path) -> None:
+    for process in _processes(proc):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+            environment = _environment(process)
+            # The same variable tells a sandbox VM's sessions from those of the machine around it.
+            if "SSH_CONNECTION" in environment and environment.get(HOME_VARIABLE) == os.environ.get(
+                HOME_VARIABLE
+            ):
+                words = (process / "cmdline").read_bytes().split(b"\0")
+                if not any(b".tpuctl/agent-" in word for word in words):  # the tunnel, or a probe
+                    raise Busy(f"{words[0].decode(errors='replace')} runs from an SSH session")
+            holds_a_chip = any(_CHIP.fullmatch(_target(link)) for link in (process / "fd").iterdir())
+            if holds_a_chip and not _belongs_to_a_server(process):
+                raise Busy(f"process {process.name} holds the chips")
+
+
+def _processes(proc: Path) -> Iterator[Path]:
+    return (entry for entry in proc.iterdir() if entry.name.isdecimal())
+
+
+def _target(link: Path) -> str:
+    try:
+        return os.readlink(link)
+    except FileNotFoundError:  # closed since it was listed
+        return ""
+
+
+def _environment(process: Path) -> dict[str, str]:
+    entries = (process / "environ").read_bytes().decode(errors="replace").split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def _belongs_to_a_server(process: Path) -> bool:
+    """By its ancestors: vLLM's engine sets a process title, which overwrites its environment."""
+    while SERVER_MARK not in _environment(process):
+        parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+        if parent == "0":
+            return False
+        process = process.with_name(parent)
+    return True

@@ -1,0 +1,62 @@
+"""What the VM can ask of Google by itself: its metadata, and the TPU API as its service account."""
+
+import http.client
+import json
+import os
+import urllib.error
+import urllib.request
+from typing import Any
+
+_TIMEOUT = 20
+
+
+class Unreadable(Exception):
+    """No answer, or none that can be believed."""
+
+
+class NoAccount(Unreadable):
+    """The VM has no service account."""
+
+
+def attributes() -> dict[str, str]:
+    status, values = _metadata("instance/attributes/?recursive=true")
+    if status != 200:
+        raise Unreadable(f"the metadata server answered {status}")
+    return dict(values)
+
+
+def api(method: str, name: str) -> tuple[int, Any]:
+    """The status and the JSON of a call to the TPU API."""
+    status, grant = _metadata("instance/service-accounts/default/token")
+    if status != 200:
+        raise (NoAccount if status == 404 else Unreadable)(f"the metadata server gave no token ({status})")
+    endpoint = os.environ.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "https://tpu.googleapis.com")
+    headers = {"Authorization": f"Bearer {grant['access_token']}"}
+    return _call(method, f"{endpoint.rstrip('/')}/v2/{name}", headers)
+
+
+def account() -> str | None:
+    status, details = _metadata("instance/service-accounts/default/?recursive=true")
+    return details.get("email") if status == 200 else None
+
+
+def _metadata(path: str) -> tuple[int, Any]:
+    host = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal")
+    return _call("GET", f"http://{host}/computeMetadata/v1/{path}", {"Metadata-Flavor": "Google"})
+
+
+def _call(method: str, url: str, headers: dict[str, str]) -> tuple[int, Any]:
+    # Plain HTTP is the metadata server, which no proxy can reach.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if url.startswith("http:") else None))
+    try:
+        with opener.open(
+            urllib.request.Request(url, headers=headers, method=method), timeout=_TIMEOUT
+        ) as reply:
+            return reply.status, json.load(reply)
+    except urllib.error.HTTPError as refusal:
+        try:
+            return refusal.code, json.load(refusal)
+        except (OSError, ValueError):
+            return refusal.code, {}
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Unreadable(str(error)) from None

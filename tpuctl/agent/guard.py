@@ -1,0 +1,60 @@
+"""The agent's side of the watchdog: claiming the VM, and finding out whether limits will hold."""
+
+import contextlib
+import os
+import time
+
+from . import google_cloud
+from .google_cloud import NoAccount, Unreadable
+from .layout import Layout, is_locked, read_json, write_json
+from .limits import CLAIMED_FILE, HOME_VARIABLE, watchdog_home
+from .machine import as_root, succeeds
+from .protocol import Json
+from .watchdog import LOCK_FILE, REPORT_FILE
+
+_PERMISSION_FILE = "permission.json"
+
+
+def claim(layout: Layout, request: Json) -> Json:
+    touch(layout, request)
+    if not is_locked(watchdog_home() / LOCK_FILE):  # SSH can be up before the startup script has run
+        script = layout.root / "startup.sh"
+        script.write_text(request["startup_script"])
+        argv = ["sh", str(script)]
+        succeeds(argv if HOME_VARIABLE in os.environ else as_root(argv))
+    for _ in range(300):
+        if report(layout)["running"]:
+            break
+        time.sleep(0.1)
+    if read_json(layout.root / _PERMISSION_FILE, {}).get("may_delete") is not True:
+        write_json(layout.root / _PERMISSION_FILE, _permission(request["resource"]))
+    return report(layout)
+
+
+def touch(layout: Layout, request: Json) -> Json:
+    """A sign of use: a short SSH command would fall between two of the watchdog's looks."""
+    (layout.root / CLAIMED_FILE).touch()
+    return {}
+
+
+def report(layout: Layout) -> Json:
+    seen = read_json(watchdog_home() / REPORT_FILE, {})
+    running = bool(seen) and is_locked(watchdog_home() / LOCK_FILE)
+    return {**seen, "running": running, **read_json(layout.root / _PERMISSION_FILE, {})}
+
+
+def _permission(resource: str) -> Json:
+    """Delete a request that does not exist: Google says 404 to who may, and 403 to who may not.
+
+    Unlike testIamPermissions, this needs no second API, and covers the VM's scopes and route too.
+    """
+    found: Json = {"may_delete": None, "account": None}
+    with contextlib.suppress(Unreadable):
+        found["account"] = google_cloud.account()
+        try:
+            status, reply = google_cloud.api("DELETE", f"{resource}-x")
+        except NoAccount:
+            return {**found, "may_delete": False}
+        if "error" in reply:  # from the API, not from a proxy
+            found["may_delete"] = {404: True, 403: False}.get(status)
+    return found

@@ -1,0 +1,47 @@
+"""A deployment's limits as its node's metadata holds them. Both tpuctl and the watchdog read this."""
+
+import json
+import os
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TypedDict
+
+SETTINGS_KEY = "tpuctl-settings"
+DEADLINE_KEY = "tpuctl-deadline"
+HOME_VARIABLE = "TPUCTL_WATCHDOG_HOME"  # set by a VM that has no /var/lib of its own
+DEFAULT_HOME = "/var/lib/tpuctl"
+SERVER_MARK = "TPUCTL_SERVER"  # in the environment of a server's processes
+CLAIMED_FILE = "claimed"  # in the deployment's folder. Its time is that of the latest sign of use
+
+
+class Settings(TypedDict):
+    deployment: str
+    resource: str  # the queued resource's full name
+    claim: int
+    lifetime: int | None
+    idle: int | None
+    run_duration: int | None  # what Google enforces
+    ssh_user: str
+    ssh_port: int
+
+
+def settings_in(metadata: Mapping[str, str]) -> Settings | None:
+    try:
+        settings: Settings = json.loads(metadata[SETTINGS_KEY])
+        return settings if settings["resource"] else None
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def deadline_in(metadata: Mapping[str, str]) -> datetime | None:
+    """None where it is missing or unreadable, and then nothing has expired."""
+    try:
+        deadline = datetime.fromisoformat(metadata[DEADLINE_KEY].replace("Z", "+00:00"))
+    except (KeyError, ValueError):
+        return None
+    return deadline if deadline.tzinfo else None
+
+
+def watchdog_home() -> Path:
+    return Path(os.environ.get(HOME_VARIABLE, DEFAULT_HOME))

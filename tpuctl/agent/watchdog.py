@@ -1,0 +1,122 @@
+"""Deletes the VM's own queued resource when a limit passes. It needs nothing but the VM and Google."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pwd
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import activity, google_cloud
+from .google_cloud import Unreadable
+from .limits import CLAIMED_FILE, DEADLINE_KEY, Settings, deadline_in, settings_in, watchdog_home
+
+LOCK_FILE, REPORT_FILE, FIRST_BOOT_FILE = "lock", "report.json", "first-boot"
+_SLOWEST_TICK = 15.0
+
+
+class Watchdog:
+    def __init__(self, home: Path, now: Callable[[], float] = time.time) -> None:
+        self._home = home
+        self._now = now
+        self._first_boot = self._remember_first_boot()
+        self._quiet: list[object] | None = None
+        self._quiet_since = now()
+        self._report: dict[str, Any] = {"first_boot": self._first_boot}
+
+    def tick(self) -> float:
+        """Look once, delete if a limit has passed, and return the seconds until the next look."""
+        pause = 5.0
+        try:
+            metadata = google_cloud.attributes()
+            if settings := settings_in(metadata):
+                shortest = min(filter(None, [settings["claim"], settings["lifetime"], settings["idle"]]))
+                pause = min(max(shortest / 10, 0.2), _SLOWEST_TICK)
+                self._watch_activity(settings)
+                self._report["problem"] = None
+                if self._passed_limit(metadata):
+                    self._delete_if_confirmed(settings, metadata)
+        except Unreadable as error:
+            self._quiet = None
+            self._report["problem"] = str(error)
+        with contextlib.suppress(OSError):  # a full disk must not disarm it
+            (self._home / "report.tmp").write_text(json.dumps(self._report))
+            os.replace(self._home / "report.tmp", self._home / REPORT_FILE)
+        return pause
+
+    def _remember_first_boot(self) -> float:
+        with contextlib.suppress(OSError, ValueError):
+            return float((self._home / FIRST_BOOT_FILE).read_text())
+        now = self._now()
+        with contextlib.suppress(OSError):
+            (self._home / FIRST_BOOT_FILE).write_text(str(now))
+        return now
+
+    def _watch_activity(self, settings: Settings) -> None:
+        root, quiet, busy = _claimed_folder(settings), None, None
+        if root and settings["idle"]:
+            try:
+                quiet = activity.quiet_state(root)
+            except activity.Busy as reason:
+                busy = str(reason)
+        if quiet is None or quiet != self._quiet:
+            self._quiet_since = self._now()
+        self._quiet = quiet
+        self._report.update(
+            busy=busy, idle_seconds=None if quiet is None else self._now() - self._quiet_since
+        )
+
+    def _passed_limit(self, metadata: Mapping[str, str]) -> str | None:
+        settings, now = settings_in(metadata), self._now()
+        if not settings:
+            return None
+        if now > self._first_boot + settings["claim"] and not _claimed_folder(settings):
+            return "claim"
+        if DEADLINE_KEY in metadata:
+            deadline = deadline_in(metadata)
+            if deadline and now > deadline.timestamp():
+                return "lifetime"
+        elif settings["lifetime"] and now > self._first_boot + settings["lifetime"]:
+            return "lifetime"  # tpuctl never got as far as writing the deadline
+        if settings["idle"] and self._quiet is not None and now > self._quiet_since + settings["idle"]:
+            return "idle"
+        return None
+
+    def _delete_if_confirmed(self, settings: Settings, metadata: Mapping[str, str]) -> None:
+        # The VM's copy of the metadata may lag behind an `extend`, so the node has the last word.
+        status, node = google_cloud.api("GET", settings["resource"].replace("/queuedResources/", "/nodes/"))
+        if status >= 500 or status == 429:
+            raise Unreadable(f"the TPU API answered {status}")
+        if limit := self._passed_limit(node.get("metadata", {}) if status == 200 else metadata):
+            status, reply = google_cloud.api("DELETE", f"{settings['resource']}?force=true")
+            self._report["problem"] = None if status == 200 else f"the delete was answered with {status}"
+            print(f"limits.{limit} has passed. Delete: {status} {reply.get('error', '')}", flush=True)
+
+
+def _claimed_folder(settings: Settings) -> Path | None:
+    """The deployment's folder, in whichever user's home, once tpuctl has reached this VM."""
+    homes = [Path.home(), *(Path(user.pw_dir) for user in pwd.getpwall()), *Path("/home").glob("*")]
+    folders = (home / ".tpuctl" / settings["deployment"] for home in homes)
+    return next((folder for folder in folders if os.path.exists(folder / CLAIMED_FILE)), None)
+
+
+def main() -> None:
+    home = watchdog_home()
+    with (home / LOCK_FILE).open("ab") as lock:
+        for _ in range(20):  # the agent takes it for a moment, to see whether we run
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.05)
+        else:
+            return
+        watchdog = Watchdog(home)
+        while True:
+            try:
+                time.sleep(watchdog.tick())
+            except Exception as error:  # nobody may be there to start it again
+                print(f"{type(error).__name__}: {error}", flush=True)
+                time.sleep(_SLOWEST_TICK)

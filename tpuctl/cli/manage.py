@@ -1,0 +1,63 @@
+"""`extend` and `attach`."""
+
+from typing import Annotated
+
+import typer
+
+from tpuctl.cli import options
+from tpuctl.cli.session import session
+from tpuctl.cli.teardown import no_project
+from tpuctl.errors import UsageError
+
+
+def extend(
+    words: Annotated[
+        list[str], typer.Argument(metavar="[NAME] DURATION", help="How much to add, such as 2h.")
+    ],
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Move a deployment's deadline, and print the new one."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import limits
+        from tpuctl.lifecycle.status import summarise
+        from tpuctl.recipe.values import parse_duration
+
+        try:
+            if len(words) > 2:
+                raise ValueError("quote a duration that has a space")
+            seconds = parse_duration(words[-1])
+        except ValueError as error:
+            raise UsageError(f"DURATION: {error}.", "Example: tpuctl extend 2h") from None
+        deployment = run.deployment(words[0] if len(words) == 2 else None)
+        limits.extend(deployment, seconds)
+        summary = summarise(deployment)
+        run.context.say(f"{summary.name} is now {limits.describe(deployment.record)}.")
+        run.result(summary.to_json(), summary.expires_at)
+
+
+def attach(
+    name: Annotated[
+        str, typer.Argument(help="The deployment's name or id, as `list --all-owners` shows it.")
+    ],
+    project: options.Project = None,
+    zone: options.SearchZone = None,
+    sandbox: options.InSandbox = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Use a deployment that another machine or a teammate made."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import attach as lifecycle
+        from tpuctl.lifecycle.status import status
+
+        known = run.context.store.named(name)
+        target = known.target if known and not (project or sandbox) else run.wiring.target(project, sandbox)
+        if not target:
+            raise no_project()
+        run.progress.sandbox = target.sandbox
+        summary = status(lifecycle.attach(run.context, target, name, zone))
+        run.context.say(
+            f"Attached to {summary.name}, which is {summary.state}. Try: tpuctl tunnel {summary.name}"
+        )
+        run.result(summary.to_json(), None)

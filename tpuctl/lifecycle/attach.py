@@ -1,0 +1,89 @@
+"""Giving this machine full use of a deployment that another one made."""
+
+from collections.abc import Mapping
+
+from tpuctl.agent.limits import settings_in
+from tpuctl.cloud.provider import ResourceState, Target
+from tpuctl.errors import CloudError, UsageError
+from tpuctl.events import step
+from tpuctl.lifecycle import discovery, limits
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.discovery import Found
+from tpuctl.lifecycle.setup import APPLIED_FIELDS
+from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet
+from tpuctl.ssh.keys import ensure_key
+from tpuctl.state.record import Record
+
+
+def attach(context: Context, target: Target, name: str, zone: str | None) -> Deployment:
+    found = _find(context, target, name, zone)
+    resource = context.cloud(target).get(found.main.ref)
+    if not (resource and resource.state is ResourceState.ACTIVE and resource.node):
+        raise CloudError(f"{name} has no VM to attach to: it is {found.main.detail}.")
+    settings = settings_in(resource.node.metadata)
+    if not settings:
+        raise CloudError(f"The metadata of {name} does not say how to log in to it.")
+    fresh = found.as_record(context)
+    fresh.attached, fresh.state, fresh.ssh_user = True, "starting", settings["ssh_user"]
+    fresh.effective["ssh"]["port"] = settings["ssh_port"]
+    fresh.resources = []
+    deployment = _record(context, fresh)
+
+    with deployment.exclusive():
+        discovery.merge_unknown(deployment, [resource])
+        with deployment.edit() as record:
+            for attempt in record.contenders:
+                if attempt.ref != resource.ref:  # attaching again follows the deployment to a new TPU
+                    attempt.withdrawn = "lost"
+                elif settings["run_duration"]:
+                    attempt.capacity, attempt.run_duration = "flex-start", settings["run_duration"]
+        deployment.note_state("ready")  # so that no failure on this machine deletes it
+        with step(context.emit, "Key") as line:
+            key = f"{settings['ssh_user']}:{ensure_key(deployment.key_file)} {settings['ssh_user']}"
+            line.changed = key not in resource.node.metadata.get("ssh-keys", "")
+            deployment.provider.change_metadata(resource.ref, lambda metadata: _with_key(metadata, key))
+        deployment.remember(resource)
+        with step(context.emit, "SSH") as line, Fleet(deployment, patience=BOOT_SECONDS) as fleet:
+            fleet.head.connect(line.progress)
+            applied = fleet.head.call("applied")["applied"]
+        if not applied:
+            raise CloudError(
+                f"No recipe has been applied to {name} yet.", "Attach again once its `up` has got further."
+            )
+        with deployment.edit() as record:
+            merged = Record.model_validate({**record.model_dump(), **applied})
+            for field in APPLIED_FIELDS:
+                setattr(record, field, getattr(merged, field))
+            record.deadline = limits.expires_at(resource.node)
+    return deployment
+
+
+def _find(context: Context, target: Target, name: str, zone: str | None) -> Found:
+    listing = context.cloud(target).list_all(zone)
+    matches = [found for found in discovery.group(target, listing, None) if name in (found.name, found.id)]
+    if not matches:
+        unread = f" Could not read: {', '.join(listing.unreachable)}." if listing.unreachable else ""
+        raise UsageError(
+            f"Found no deployment called {name} in project {target.project}.{unread}",
+            "`tpuctl list --all-owners` shows what is there.",
+        )
+    return discovery.only_match(matches, name)
+
+
+def _record(context: Context, fresh: Record) -> Deployment:
+    known = context.store.named(fresh.id)
+    if known and known.intent == "up":
+        return Deployment(context, known)
+    if (namesake := context.store.named(fresh.name)) and namesake.intent == "up":
+        raise UsageError(
+            f"This machine has another deployment called {fresh.name} ({namesake.id}).",
+            f"`tpuctl down {fresh.name} --forget` drops that record and leaves its TPU.",
+        )
+    context.store.add(fresh)
+    return Deployment(context, fresh)
+
+
+def _with_key(metadata: Mapping[str, str], key: str) -> dict[str, str | None]:
+    lines = metadata.get("ssh-keys", "").splitlines()
+    return {"ssh-keys": "\n".join(lines if key in lines else [*lines, key])}

@@ -1,0 +1,112 @@
+"""Leftovers: dead requests, expired deployments, and deletions that were never finished."""
+
+from dataclasses import dataclass, field
+
+from tpuctl.agent.limits import deadline_in
+from tpuctl.clock import rfc3339
+from tpuctl.cloud.provider import Resource, ResourceState, Target
+from tpuctl.errors import TpuctlError
+from tpuctl.lifecycle import discovery
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.discovery import Found
+from tpuctl.lifecycle.helpers import is_in_hand
+from tpuctl.state.record import Record
+
+
+@dataclass(frozen=True)
+class Leftover:
+    id: str
+    name: str
+    reason: str
+    target: Target
+    resources: list[Resource]
+    whole: bool  # all of the deployment, or only some requests of one that lives on
+    expired: bool = False
+
+
+@dataclass
+class Sweep:
+    leftovers: list[Leftover] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
+
+
+def find(context: Context, targets: list[Target], all_owners: bool) -> Sweep:
+    sweep = Sweep()
+    records = {record.id: record for record in context.store.live()}
+    for target in targets:
+        if not (read := discovery.read(context, target)):
+            sweep.unreachable.append(target.project)
+            continue
+        listing, mine = read
+        sweep.unreachable += listing.unreachable
+        everyones = {found.id: found for found in discovery.group(target, listing, None)}
+        ids = [found.id for found in everyones.values() if all_owners or found.owner == mine]
+        for deployment_id in dict.fromkeys([*ids, *(r.id for r in records.values() if r.target == target)]):
+            try:
+                leftover = _judge(context, target, everyones.get(deployment_id), records.get(deployment_id))
+            except TpuctlError as error:
+                context.warn(f"Cannot read deployment {deployment_id}. {error.message}")
+                sweep.unreachable.append(deployment_id)
+                continue
+            sweep.leftovers += [leftover] if leftover else []
+    return sweep
+
+
+def prepare(context: Context, leftover: Leftover) -> Deployment | None:
+    """Record what is to go. None if it has been extended, or taken in hand, since it was found."""
+    if leftover.expired and not _expired(context, leftover.target, leftover.resources[-1]):
+        return None
+    record = context.store.named(leftover.id)
+    if not record or record.state == "deleted":
+        return discovery.adopt_for_deletion(
+            context, Found(leftover.target, leftover.resources), only_these=not leftover.whole
+        )
+    deployment = Deployment(context, record)
+    if record.intent == "up" and leftover.whole and not leftover.expired and is_in_hand(deployment):
+        return None
+    discovery.merge_unknown(deployment, leftover.resources)
+    with deployment.edit() as record:
+        if leftover.whole:
+            record.intent, record.state = "down", "deleting"
+        for resource in leftover.resources:
+            attempt = record.attempt(resource.ref.id)
+            attempt.withdrawn = attempt.withdrawn or "failed"
+    return deployment
+
+
+def _judge(context: Context, target: Target, found: Found | None, record: Record | None) -> Leftover | None:
+    resources = found.resources if found else []
+    known = record or found
+    assert known
+
+    def leftover(reason: str, which: list[Resource], whole: bool, expired: bool = False) -> Leftover:
+        return Leftover(known.id, known.name, reason, target, which, whole, expired)
+
+    if record and record.intent == "down":
+        return leftover("its deletion was not finished", [], whole=True)
+    if found and (deadline := _expired(context, target, found.main)):
+        return leftover(f"expired at {deadline}", resources, whole=True, expired=True)
+    given_up = [attempt.ref for attempt in record.withdrawn] if record else []
+    if record and is_in_hand(Deployment(context, record)):
+        losers = [resource for resource in resources if resource.ref in given_up]
+        return leftover("a request that it has given up", losers, whole=False) if losers else None
+    dead = [resource for resource in resources if resource.is_dead or resource.ref in given_up]
+    # A listing may lack a zone, so only a look at each recorded request shows that nothing lives.
+    recorded = (
+        [context.cloud(target).get(a.ref) for a in record.contenders]
+        if record and len(dead) == len(resources)
+        else []
+    )
+    nothing_lives = len(dead) == len(resources) and all(r is None or r.is_dead for r in recorded)
+    if dead:
+        words = ", ".join(sorted({resource.detail for resource in dead}))
+        return leftover(f"{words}, and holds quota", dead, whole=nothing_lives and record is not None)
+    return leftover("has no TPU any more", [], whole=True) if nothing_lives else None
+
+
+def _expired(context: Context, target: Target, resource: Resource) -> str | None:
+    """By the live node's metadata. The copy in the request is the one that it was created with."""
+    live = context.cloud(target).get(resource.ref) if resource.state is ResourceState.ACTIVE else None
+    deadline = deadline_in(live.node.metadata) if live and live.node else None
+    return rfc3339(deadline) if deadline and deadline < context.clock.now() else None

@@ -1,0 +1,87 @@
+"""One request for a TPU: written down, then sent."""
+
+import contextlib
+import uuid
+from typing import Literal
+
+from tpuctl.cloud.provider import TpuRequest, UncertainCreateError
+from tpuctl.errors import RateLimitError, TpuctlError
+from tpuctl.lifecycle import labels, limits
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.startup import startup_script
+from tpuctl.recipe.models import Recipe
+from tpuctl.ssh.keys import ensure_key
+from tpuctl.state.record import Attempt, Record
+
+
+def new_attempt(record: Record, recipe: Recipe, zone: str, capacity: str, valid_for: int) -> Attempt:
+    assert record.search
+    return Attempt(
+        zone=zone,
+        capacity=capacity,
+        resource_id=labels.next_resource_id(record),
+        request_id=str(uuid.uuid4()),
+        valid_for=valid_for,
+        run_duration=limits.run_duration(record, recipe, capacity, record.search.started_at),
+    )
+
+
+def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: str) -> TpuRequest:
+    tpu, user = recipe.tpu, recipe.ssh.user
+    assert tpu.runtime_version
+    return TpuRequest(
+        ref=attempt.ref,
+        request_id=attempt.request_id,
+        accelerator=tpu.type,
+        runtime_version=tpu.runtime_version,
+        valid_for=attempt.valid_for or recipe.limits.queue,
+        capacity=attempt.capacity,
+        reservation=tpu.reservation,
+        run_duration=attempt.run_duration,
+        network=tpu.network,
+        subnetwork=tpu.subnetwork,
+        service_account=tpu.service_account,
+        labels={**tpu.labels, **labels.labels_for(record)},
+        tags=[labels.network_tag(record)],
+        metadata={
+            "ssh-keys": f"{user}:{public_key} {user}",
+            "startup-script": startup_script(),
+            **limits.metadata_for(record, attempt, recipe),
+        },
+    )
+
+
+def send(deployment: Deployment, attempt: Attempt, recipe: Recipe) -> None:
+    """An attempt with no known outcome is sent again as it is, so that it cannot become two."""
+    request = tpu_request(deployment.record, attempt, recipe, ensure_key(deployment.key_file))
+    sent_before = attempt.sent_at is not None
+
+    def before_sending() -> None:
+        with deployment.edit() as record:
+            if record.intent == "up":
+                record.attempt(attempt.resource_id).sent_at = deployment.context.clock.now()
+        deployment.require_wanted()
+
+    try:
+        deployment.provider.create(request, before_sending)
+    except UncertainCreateError:
+        if not deployment.look(attempt):
+            raise
+    except RateLimitError:
+        with deployment.edit() as record:  # nothing was made, and the same request will do later
+            record.attempt(attempt.resource_id).sent_at = attempt.sent_at
+        raise
+    except TpuctlError:
+        # A refusal makes no TPU, but it may leave a FAILED request, which holds quota.
+        with contextlib.suppress(TpuctlError):
+            deployment.look(attempt)
+        if not sent_before:
+            _settle(deployment, attempt, "gone")
+        raise
+    _settle(deployment, attempt, "created")
+
+
+def _settle(deployment: Deployment, attempt: Attempt, outcome: Literal["created", "gone"]) -> None:
+    with deployment.edit() as record:
+        if record.attempt(attempt.resource_id).outcome == "pending":
+            record.attempt(attempt.resource_id).outcome = outcome
