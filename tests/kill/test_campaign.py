@@ -1,4 +1,4 @@
-"""The real process is killed with SIGKILL at one point after another, and another command finishes the job."""
+"""The real process gets SIGKILL at one point after another, and another command finishes the job."""
 
 import multiprocessing
 import shutil
