@@ -55,6 +55,10 @@ def test_a_claimed_node_with_no_limits_lives_for_good(vm):
     vm.claim()
     assert vm.lives_after(1000 * HOUR)
 
+    (vm.root / "claimed").unlink()
+    vm.boot()
+    assert vm.lives_after(HOUR)
+
 
 def test_the_lifetime_holds_though_tpuctl_never_wrote_the_deadline(vm):
     vm = vm("limits.lifetime=10m")

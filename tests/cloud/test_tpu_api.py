@@ -9,7 +9,14 @@ from tests.support.tools import free_port
 from tpuctl import errors
 from tpuctl.cloud import calls, failures
 from tpuctl.cloud.credentials import with_token
-from tpuctl.cloud.provider import DeleteRefusedError, Ref, ResourceState, TpuRequest, UncertainCreateError
+from tpuctl.cloud.provider import (
+    DeleteRefusedError,
+    NotSentError,
+    Ref,
+    ResourceState,
+    TpuRequest,
+    UncertainCreateError,
+)
 from tpuctl.cloud.tpu_api import TpuApi
 from tpuctl.sandbox.api import LostReply, Refusal
 
@@ -116,7 +123,7 @@ def test_a_refusal_after_a_lost_try_proves_nothing(google):
 def test_a_create_that_never_connected_is_known_to_have_made_nothing(google):
     provider = TpuApi(PROJECT, f"http://127.0.0.1:{free_port()}", with_token(TOKEN, None), google.clock)
 
-    with pytest.raises(calls.NotSentError):
+    with pytest.raises(NotSentError):
         create(provider)
 
 

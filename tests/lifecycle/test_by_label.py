@@ -40,7 +40,7 @@ def test_two_people_and_two_jobs_with_one_recipe_do_not_meet(world, google):
 
     assert jobs[1] in world("down", "demo", "--force", code=2).err
     world("down", "demo", "--force", machine="job1")
-    world("down", bobs, "--force")
+    world("down", bobs, "--force", code=2)
     world("gc", "--force", "--all-owners")
     assert sorted(q.spec["node"]["labels"]["tpuctl-id"] for q in google.resources) == sorted([jobs[1], bobs])
 

@@ -2,19 +2,15 @@
 
 import pytest
 
-from tpuctl.cli.wiring import Wiring
 from tpuctl.errors import TpuctlError
-from tpuctl.events import ignore
 from tpuctl.lifecycle import guardian
-from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.down import record_intent
 
 
 @pytest.fixture
 def deployment(world):
     world.up("tpu.on_preempt=recreate", "limits.lifetime=4h")
-    context = Wiring(ignore).context
-    return Deployment(context, context.store.choose(None))
+    return world.deployment()
 
 
 def test_it_is_replaced_five_times_and_no_more(deployment, google):

@@ -44,6 +44,16 @@ def test_extend_survives_up_and_a_preemption_and_a_new_lifetime_replaces_it(worl
     assert "tpuctl-deadline" not in google.resources[0].metadata
 
 
+def test_a_replacement_that_arrives_after_the_deadline_is_not_called_ready(world, google):
+    world.up("limits.lifetime=1h")
+    google.preempt()
+    world.wait(HOUR - 60)
+    google.fault("slow-provisioning", count=100)
+
+    assert "lifetime of demo ended" in world.up("limits.lifetime=1h", code=1).err
+    assert google.resources == []
+
+
 def test_up_after_the_end_starts_a_new_lifetime(world, google):
     world.up("limits.lifetime=1h")
     world.wait(2 * HOUR)

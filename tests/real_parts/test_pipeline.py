@@ -32,7 +32,6 @@ def test_up_tunnel_down(project, cli):
         "Server",
         "First completion",
         "Tunnel",
-        "Limits",
     }
     assert all(re.match(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ ", line) for line in up.err.splitlines())
     assert cli("tunnel").out == f"{url}\n"

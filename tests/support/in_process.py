@@ -15,7 +15,9 @@ from tpuctl import background
 from tpuctl.cli import wiring
 from tpuctl.cli.main import app
 from tpuctl.cloud.credentials import with_renewable_token
+from tpuctl.events import ignore
 from tpuctl.lifecycle import limits, up
+from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.sandbox.api import LostReply, Refusal
 from tpuctl.state import store
 
@@ -92,6 +94,11 @@ class World:
 
     def up(self, *sets, **how):
         return self("up", self.recipe, *(f"--set={assignment}" for assignment in sets), **how)
+
+    def deployment(self, user="ann"):
+        self._patch.setenv("TPUCTL_HOME", str(self.folder / user))
+        context = wiring.Wiring(ignore).context
+        return Deployment(context, context.store.choose(None))
 
     def race_with_two_winners(self, **how):
         """The first zone's TPU becomes ACTIVE, and the second's stays PROVISIONING."""

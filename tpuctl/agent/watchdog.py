@@ -23,6 +23,7 @@ class Watchdog:
         self._home = home
         self._now = now
         self._first_boot = self._remember_first_boot()
+        self._claimed = (home / CLAIMED_FILE).exists()
         self._quiet: list[object] | None = None
         self._quiet_since = now()
         self._report: dict[str, Any] = {"first_boot": self._first_boot}
@@ -57,6 +58,10 @@ class Watchdog:
 
     def _watch_activity(self, settings: Settings) -> None:
         root, quiet, busy = _claimed_folder(settings), None, None
+        if root and not self._claimed:  # for good: people delete ~/.tpuctl to free the disk
+            self._claimed = True
+            with contextlib.suppress(OSError):
+                (self._home / CLAIMED_FILE).touch()
         if root and settings["idle"]:
             try:
                 quiet = activity.quiet_state(root)
@@ -73,7 +78,7 @@ class Watchdog:
         settings, now = settings_in(metadata), self._now()
         if not settings:
             return None
-        if now > self._first_boot + settings["claim"] and not _claimed_folder(settings):
+        if now > self._first_boot + settings["claim"] and not (self._claimed or _claimed_folder(settings)):
             return "claim"
         if DEADLINE_KEY in metadata:
             deadline = deadline_in(metadata)

@@ -52,6 +52,8 @@ def down(
                 raise UsageError(
                     "There are several deployments.", f"Name one of: {', '.join(r.name for r in live)}."
                 )
+            if everything and not forget:
+                live = [record for record in live if not _is_a_teammates(run, record)]
             deployments = [run.work_on(record) for record in ([store.choose(name)] if name else live)]
             _confirm(run, [deployment.record for deployment in deployments], force, forget)
             if not name:
@@ -94,6 +96,7 @@ def gc(
         if not dry_run:
             if sweep.leftovers and not force:
                 _ask("Delete these?")
+                sweep = lifecycle.still_left(run.context, sweep, targets, all_owners)
             prepared = {left.id: lifecycle.prepare(run.context, left) for left in sweep.leftovers}
             sweep.leftovers = [left for left in sweep.leftovers if prepared[left.id]]
             unread = f"Could not read {', '.join(sweep.unreachable)}, so what is there is unknown."
@@ -135,15 +138,26 @@ def _search(
     if not target:
         raise UsageError(f"There is no deployment called {name} on this machine.", no_project().hint)
     run.progress.sandbox = target.sandbox
-    found, doubt = discovery.find_own(run.context, target, name, zone)
+    ours = known if known and known.target == target else None
+    # By id, since a namesake of one that this machine has deleted may be another CI job's.
+    found, doubt = discovery.find_own(run.context, target, ours.id if ours else name, zone)
     if found:
         _confirm(run, [found.as_record(run.context)], force)
         return [discovery.adopt_for_deletion(run.context, found)], [doubt] if doubt else []
-    if known and known.target == target and not known.partial:  # confirmed absent in its own zone
-        return [run.work_on(known)], []
+    if ours and not ours.partial:  # confirmed absent in its own zone
+        return [run.work_on(ours)], []
     if not doubt:
         run.context.say(f"You have no deployment called {name} in project {target.project}.")
     return [], [doubt] if doubt else []
+
+
+def _is_a_teammates(run: Session, record: "Record") -> bool:
+    from tpuctl.lifecycle.discovery import caller
+
+    theirs = record.attached and record.intent == "up" and record.owner != caller(run.context, record.target)
+    if theirs:
+        run.context.warn(f"{record.name} is another account's, and is left. Name it to delete it.")
+    return theirs
 
 
 def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
@@ -158,9 +172,8 @@ def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
     summary = summarise(deployment, "unknown").to_json()
     run.context.store.forget(record.id)
     if record.open_attempts:
-        run.context.warn(
-            f"{record.name} is forgotten, not deleted. To delete it later: tpuctl down {record.id}"
-        )
+        later = f"tpuctl down {record.id} --project {record.project}{' --sandbox' if record.sandbox else ''}"
+        run.context.warn(f"{record.name} is forgotten, not deleted. To delete it later: {later}")
     return summary
 
 

@@ -12,7 +12,7 @@ from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 from tpuctl.clock import Clock
 from tpuctl.cloud import failures
 from tpuctl.cloud.credentials import LOGIN_HINT
-from tpuctl.cloud.provider import DeleteRefusedError
+from tpuctl.cloud.provider import DeleteRefusedError, NotSentError
 from tpuctl.errors import CloudError, CloudUnavailableError, CredentialsError, TpuctlError
 
 T = TypeVar("T")
@@ -20,10 +20,6 @@ DEADLINE_SECONDS = 30.0
 _TRIES = 6
 _RETRY_SECONDS = 90
 _NETWORK_HINT = "Check this machine's network connection and proxy settings."
-
-
-class NotSentError(CloudUnavailableError):
-    """No connection was made, so Google saw nothing."""
 
 
 def once(call: Callable[[], T], project: str, creating: bool = False) -> T:

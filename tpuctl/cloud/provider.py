@@ -98,6 +98,10 @@ class UncertainCreateError(CloudUnavailableError):
     """The request may have arrived. Every other error from `create` means that it made no TPU."""
 
 
+class NotSentError(CloudUnavailableError):
+    """No connection was made, so the cloud saw nothing."""
+
+
 class DeleteRefusedError(CloudUnavailableError):
     """The resource is in a state that cannot be deleted yet."""
 

@@ -11,7 +11,7 @@ from google.protobuf.json_format import MessageToDict
 
 from tpuctl.clock import Clock
 from tpuctl.cloud import calls, failures, tpu_wire
-from tpuctl.cloud.calls import DEADLINE_SECONDS, NotSentError
+from tpuctl.cloud.calls import DEADLINE_SECONDS
 from tpuctl.cloud.credentials import Login, account_of
 from tpuctl.cloud.failures import AlreadyExistsError, NotFoundError, WrongStateError
 from tpuctl.cloud.gcloud_config import GOOGLE_TPU_ENDPOINT
@@ -20,6 +20,7 @@ from tpuctl.cloud.provider import (
     DeleteRefusedError,
     Listing,
     Node,
+    NotSentError,
     Ref,
     Resource,
     ResourceState,

@@ -7,7 +7,7 @@ import contextlib
 from datetime import timedelta
 
 from tpuctl.clock import span
-from tpuctl.cloud.provider import Resource, ResourceState, UncertainCreateError
+from tpuctl.cloud.provider import NotSentError, Resource, ResourceState, UncertainCreateError
 from tpuctl.errors import (
     CapacityError,
     CloudError,
@@ -73,7 +73,7 @@ class _Search:
         self._removals: dict[str, Removal] = {}
         self._failures: dict[Choice, TpuctlError] = {}
         self._clearing_until = 0.0
-        self._started_provisioning: dict[str, float] = {}
+        self._since: dict[str, tuple[bool, float]] = {}  # whether each state is a known one, and since when
         self.winner: Resource | None = None
         self.acted = False
 
@@ -111,7 +111,9 @@ class _Search:
         """The requests live on while this machine is offline, and a rate limit passes by itself."""
         granted = self._deployment.record.state == "provisioning"
         slack = PROVISIONING_LIMIT.total_seconds() if granted else 0
-        if not self._deployment.record.contenders or self._deployment.record.hosts:
+        record = self._deployment.record
+        never_got_through = isinstance(error, NotSentError) and not any(a.sent_at for a in record.resources)
+        if not record.contenders or record.hosts or never_got_through:
             raise error
         if self._seconds_left + slack <= 0:
             raise QueueTimeoutError(
@@ -150,8 +152,9 @@ class _Search:
         else:
             known = resource.state is not ResourceState.UNKNOWN
             limit = PROVISIONING_LIMIT.total_seconds() if known else _UNKNOWN_SECONDS
-            since = self._started_provisioning.setdefault(attempt.resource_id, self._clock.monotonic())
-            waited = self._clock.monotonic() - since
+            if self._since.get(attempt.resource_id, (None, 0))[0] != known:
+                self._since[attempt.resource_id] = (known, self._clock.monotonic())
+            waited = self._clock.monotonic() - self._since[attempt.resource_id][1]
         if waited <= limit:
             return None
         if attempt.was_ready or resource.state is ResourceState.UNKNOWN:  # not ours to give up on
@@ -205,7 +208,7 @@ class _Search:
                 )
                 try:
                     request.send(self._deployment, attempt, self._recipe)
-                except (UncertainCreateError, RateLimitError, CredentialsError):
+                except (UncertainCreateError, RateLimitError, NotSentError, CredentialsError):
                     raise
                 except TpuctlError as error:
                     self._deployment.require_wanted()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from filelock import FileLock, Timeout
 
+from tpuctl.agent.limits import deadline_in, settings_in
 from tpuctl.cloud.provider import Provider, Resource, ResourceState
 from tpuctl.errors import CloudError, StateError, TpuctlError
 from tpuctl.lifecycle.context import Context
@@ -93,6 +94,10 @@ class Deployment:
             if record.intent == "up" and resource.is_dead:
                 record.state = "preempted" if resource.state is ResourceState.PREEMPTED else "failed"
             if resource.node and resource.state is ResourceState.ACTIVE:
+                settings = settings_in(resource.node.metadata)
+                if settings and settings["lifetime"] == record.effective["limits"].get("lifetime"):
+                    # Another machine may have extended it, and a replacement must know that.
+                    record.deadline = deadline_in(resource.node.metadata) or record.deadline
                 keys = {(host.node_uid, host.worker): host.host_key for host in record.hosts}
                 record.hosts = [
                     HostRecord(

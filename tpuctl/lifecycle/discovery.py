@@ -100,6 +100,10 @@ def find_own(
             f"Cannot look for {name} in project {target.project}. {error.message}", error.hint
         ) from error
     matches = [found for found in group(target, listing, owner) if name in (found.name, found.id)]
+    if not matches and any(found.id == name for found in group(target, listing, None)):
+        raise UsageError(
+            f"{name} is another account's deployment.", f"To delete it, first run: tpuctl attach {name}"
+        )
     doubt = TeardownError(
         f"Could not read {', '.join(listing.unreachable)}, so whether {name} has anything there is unknown.",
         "Try again later, or name its zone with --zone.",

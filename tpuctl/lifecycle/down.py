@@ -33,10 +33,13 @@ def down(
             _delete_unrecorded(deployment)
             raise
         Helper(deployment, "tunnel").stop()
-        _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
+        removals = _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
         if was_open:
-            _remove(deployment, _made_elsewhere(deployment), wait, timeout, patience)
+            was_lost = not any(removal.was_active for removal in removals)
+            _remove(deployment, _made_elsewhere(deployment, was_lost), wait, timeout, patience)
         _close_record(deployment)
+        if deployment.record.open_attempts:  # a delete that was accepted can still fail
+            _start_reaper(deployment)
 
 
 def record_intent(deployment: Deployment) -> None:
@@ -91,12 +94,13 @@ def _answering_for(deployment: Deployment) -> Iterator[None]:
 
 def _remove(
     deployment: Deployment, attempts: list[Attempt], wait: bool, timeout: float, patience: float
-) -> None:
+) -> list[Removal]:
     """Side by side, so that one that is stuck leaves no other billing."""
-    if not attempts:
-        return
+    every = [Removal(deployment, attempt.resource_id) for attempt in attempts]
+    if not every:
+        return []
     with step(deployment.context.emit, f"Delete {deployment.record.name}") as line:
-        removals = [Removal(deployment, attempt.resource_id) for attempt in attempts]
+        removals = list(every)
         problems: list[TpuctlError] = []
         stuck_since: dict[Removal, float] = {}
         for waited in deployment.context.clock.polls(timeout, slowest=5):
@@ -122,21 +126,26 @@ def _remove(
         if removals:
             raise TpuctlError(f"Gave up after {span(timeout)}: {removals[0].status}")
         line.outcome = "confirmed gone" if wait else "accepted by Google"
+    return every
 
 
-def _made_elsewhere(deployment: Deployment) -> list[Attempt]:
-    """Another machine that uses the deployment may have replaced its TPU."""
+def _made_elsewhere(deployment: Deployment, was_lost: bool) -> list[Attempt]:
+    """Another machine that uses the deployment may have replaced a TPU that was lost."""
     record = deployment.record
     if record.partial or not record.ready_at:
         return []
     try:
-        return discovery.merge_unknown(deployment, list(deployment.provider.list_all().resources))
+        listing = deployment.provider.list_all()
+        found = discovery.merge_unknown(deployment, list(listing.resources))
+        dark = sorted(set(listing.unreachable) & set(record.effective["tpu"].get("zones", [])))
+        if dark and not found:
+            raise TpuctlError(f"Could not read {', '.join(dark)}.", "Try again later.")
     except TpuctlError as error:
-        if record.attached:
-            raise TeardownError(
-                f"Cannot see whether {record.name} has a newer TPU. {error.message}"
-            ) from error
+        if was_lost:
+            message = f"Cannot see whether another machine gave {record.name} a newer TPU. {error.message}"
+            raise TeardownError(message, error.hint) from error
         return []
+    return found
 
 
 def _delete_unrecorded(deployment: Deployment) -> None:

@@ -39,7 +39,8 @@ def _clean_up(deployment: Deployment, error: TpuctlError, policy: Policy) -> Non
             deployment.note_state("failed")
     if any(attempt.was_ready for attempt in record.contenders):  # it has been of use: never deleted unasked
         return
-    nothing_to_keep = lost or isinstance(error, CapacityError) or not record.contenders
+    requested = any(attempt.sent_at for attempt in record.contenders)
+    nothing_to_keep = lost or isinstance(error, CapacityError) or not requested
     if nothing_to_keep or policy == "delete":
         _record_intent(deployment)  # first, since a CI job that is cancelled has only seconds
     saved = None

@@ -53,6 +53,16 @@ def find(context: Context, targets: list[Target], all_owners: bool) -> Sweep:
     return sweep
 
 
+def still_left(context: Context, sweep: Sweep, targets: list[Target], all_owners: bool) -> Sweep:
+    """What was shown and has not changed since: a question can stay open while `up` makes a new TPU."""
+
+    def verdict(leftover: Leftover) -> object:
+        return leftover.id, leftover.whole, [resource.ref for resource in leftover.resources]
+
+    shown, now = list(map(verdict, sweep.leftovers)), find(context, targets, all_owners)
+    return Sweep([leftover for leftover in now.leftovers if verdict(leftover) in shown], now.unreachable)
+
+
 def prepare(context: Context, leftover: Leftover) -> Deployment | None:
     """Record what is to go. None if it has been extended, or taken in hand, since it was found."""
     if leftover.expired and not _expired(context, leftover.target, leftover.resources[-1]):

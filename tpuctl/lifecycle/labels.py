@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 
 from tpuctl.cloud.provider import Resource
 from tpuctl.state.record import Record
@@ -33,4 +34,6 @@ def next_resource_id(record: Record) -> str:
     """Never reused. It starts with a letter, and stays within a DNS label's 63 characters."""
     numbers = [attempt.resource_id.rpartition("-")[2] for attempt in record.resources]
     last = max((int(number) for number in numbers if number.isdecimal()), default=0)
-    return f"tpuctl-{record.name}-{record.id}-{last + 1}"
+    # Two machines that replace one TPU at the same moment must not take each other's for their own.
+    number = last + 1 + (secrets.randbelow(9000) + 100 if record.attached else 0)
+    return f"tpuctl-{record.name}-{record.id}-{number}"

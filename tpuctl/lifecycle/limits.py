@@ -98,6 +98,11 @@ def arm(deployment: Deployment, recipe: Recipe, fleet: Fleet) -> None:
         with deployment.edit() as record:
             record.booted_at = record.booted_at or booted
         deadline = _deadline(record, recipe, node)
+        if deadline and deadline <= deployment.context.clock.now():
+            raise CloudError(
+                f"The lifetime of {record.name} ended at {rfc3339(deadline)}.",
+                f"`tpuctl down {record.name}` and then `tpuctl up` start a new one.",
+            )
         changes = {SETTINGS_KEY: wanted[SETTINGS_KEY], DEADLINE_KEY: rfc3339(deadline)}
         line.changed = any(node.metadata.get(key) != value for key, value in changes.items())
         if line.changed:

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from tpuctl.cloud.provider import ResourceState
+from tpuctl.cloud.provider import DeleteRefusedError, ResourceState
 from tpuctl.errors import CloudUnavailableError, TpuctlError
 from tpuctl.lifecycle import labels
 from tpuctl.lifecycle.deployment import Deployment
@@ -19,6 +19,7 @@ class Removal:
         self._resource_id = resource_id
         self._asked_at = float("-inf")
         self.accepted = False
+        self.was_active = False
         self.status = ""
 
     def advance(self) -> bool:
@@ -40,15 +41,22 @@ class Removal:
             raise TpuctlError(
                 f"{self._resource_id} carries another deployment's label, so it was left alone."
             )
-        if resource.state is ResourceState.DELETING and self.accepted:
-            self._asked_at = self._clock.monotonic()
-        if self._clock.monotonic() - self._asked_at > _ASK_AGAIN_SECONDS:
+        self.was_active |= resource.state is ResourceState.ACTIVE
+        if resource.state is ResourceState.DELETING and self._asked_at > float("-inf"):
+            self.accepted, self._asked_at = True, self._clock.monotonic()
+        provisioning = resource.state is ResourceState.PROVISIONING
+        due = self._clock.monotonic() - self._asked_at > _ASK_AGAIN_SECONDS
+        if due or not (self.accepted or provisioning):
             try:
                 deployment.provider.delete(attempt.ref)
             except CloudUnavailableError:
                 if resource.detail != "DELETING":
                     raise
-            self.accepted, self._asked_at = True, self._clock.monotonic()
+            self.accepted, self._asked_at = not provisioning, self._clock.monotonic()
+        # Google's refusal may come late, so only a change of state shows that it has begun.
+        if provisioning:
+            self.accepted = False
+            raise DeleteRefusedError(f"It is still {resource.detail}, and cannot be deleted in that state.")
         self.status = "deleting"
         return False
 

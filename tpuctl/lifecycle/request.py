@@ -4,7 +4,7 @@ import contextlib
 import uuid
 from typing import Literal
 
-from tpuctl.cloud.provider import TpuRequest, UncertainCreateError
+from tpuctl.cloud.provider import NotSentError, TpuRequest, UncertainCreateError
 from tpuctl.errors import RateLimitError, TpuctlError
 from tpuctl.lifecycle import labels, limits
 from tpuctl.lifecycle.deployment import Deployment
@@ -65,9 +65,12 @@ def send(deployment: Deployment, attempt: Attempt, recipe: Recipe) -> None:
     try:
         deployment.provider.create(request, before_sending)
     except UncertainCreateError:
-        if not deployment.look(attempt):
+        found = None
+        with contextlib.suppress(TpuctlError):  # a read that fails leaves it just as uncertain
+            found = deployment.look(attempt)
+        if not found:
             raise
-    except RateLimitError:
+    except (RateLimitError, NotSentError):
         with deployment.edit() as record:  # nothing was made, and the same request will do later
             record.attempt(attempt.resource_id).sent_at = attempt.sent_at
         raise

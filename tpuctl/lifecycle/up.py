@@ -153,6 +153,8 @@ def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None
         if not recovering:
             record.recreations = 0
     _give_up_tpu(deployment, recreating=recovering)
+    if record.ready_at:  # again, since that may have taken minutes
+        _require_no_successor(deployment)
 
 
 def _is_alive(resource: Resource) -> bool:

@@ -34,7 +34,7 @@ class Store:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise StateError(
                 f"The record {path} is missing or damaged, and its TPU may still exist.",
-                f"`tpuctl down {deployment_id}` finds it by its labels.",
+                f"`tpuctl down {deployment_id}` finds it by its labels, given the right --project.",
             ) from error
 
     def all(self) -> list[Record]:
