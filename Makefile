@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := TPUCTL_HOME=.demo $(BIN)/tpuctl
 
-.PHONY: demo test test-kill test-vllm lint constraints
+.PHONY: demo test test-kill test-vllm lint docs constraints
 
 demo: .venv/sandbox-installed
 	@trap '$(DEMO) down --all --force' EXIT; trap 'exit 130' INT TERM; \
@@ -23,6 +23,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev-installed
+	$(BIN)/python -m tpuctl.recipe.reference > docs/recipe-fields.md
 
 constraints: $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[sandbox,dev]'

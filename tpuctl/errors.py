@@ -10,13 +10,20 @@ class TpuctlError(Exception):
     exit_code = 1
 
     def __init__(
-        self, message: str, hint: str | None = None, *, billing: bool | None = None, log: Sequence[str] = ()
+        self,
+        message: str,
+        hint: str | None = None,
+        *,
+        billing: bool | None = None,
+        log: Sequence[str] = (),
+        cause: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
         self.billing = billing
         self.log = list(log)
+        self.cause = cause  # of a failure on the VM, where it is a known one
         self.aftermath: str | None = None  # what became of the TPU, added on the way out
 
 
@@ -27,6 +34,10 @@ class UsageError(TpuctlError):
 
 class RecipeError(UsageError):
     kind = "recipe"
+
+
+class FlagsRefusedError(RecipeError):
+    """By the installed vLLM, before the running server was touched."""
 
 
 class AccessError(TpuctlError):

@@ -37,6 +37,7 @@ class Step:
     title: str
     outcome: str = ""
     changed: bool = True
+    failed: bool = False  # though nothing was raised
 
     def progress(self, detail: str) -> None:
         self.emit(StepEvent(self.title, "running", detail))
@@ -52,4 +53,5 @@ def step(emit: Emit, title: str) -> Iterator[Step]:
     except BaseException:
         emit(StepEvent(title, "failed"))
         raise
-    emit(StepEvent(title, "done" if current.changed else "unchanged", current.outcome))
+    status: StepStatus = "failed" if current.failed else "done" if current.changed else "unchanged"
+    emit(StepEvent(title, status, current.outcome))

@@ -17,3 +17,7 @@ def home() -> Path:
 
 def defaults_file() -> Path:
     return (_moved_home() or platformdirs.user_config_path("tpuctl")) / "defaults.yaml"
+
+
+def prices_file() -> Path:
+    return defaults_file().with_name("prices.yaml")

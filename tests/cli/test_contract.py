@@ -44,7 +44,7 @@ def test_a_gated_model_with_no_token_is_refused_before_any_request(cli, hub, goo
         "up", "llama3-v6e", "--json", code=3, env={**google.environment(), "HF_ENDPOINT": hub.endpoint}
     ).error
 
-    assert (error["kind"], error["billing"], google.seen) == ("model_access", False, [])
+    assert (error["kind"], error["billing"], google.creates) == ("model_access", False, [])
 
 
 def test_with_nothing_deployed(cli):

@@ -4,7 +4,7 @@ from tests.support.lifecycle import Bench
 from tests.support.tools import free_port
 from tpuctl.engines import vllm
 from tpuctl.errors import RecipeError
-from tpuctl.lifecycle import host_plan, logs
+from tpuctl.lifecycle import host_plan
 
 
 @pytest.fixture
@@ -77,17 +77,3 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_echoed(bench, monkeypa
     with pytest.raises(RecipeError) as caught:
         bench.plan("secrets=VLLM_API_KEY")
     assert "SECRET" not in caught.value.message
-
-
-def test_an_excerpt_keeps_the_cause_that_frames_would_push_out():
-    prefix = "(EngineCore pid=7) ERROR 12-25 09:00:00 [core.py:1] "
-    frames = [f'{prefix}  File "x.py", line 1', f"{prefix}    call()"] * 40
-    lines = [
-        f"{prefix}Traceback (most recent call last):",
-        *frames,
-        f"{prefix}ValueError: cause",
-        *frames,
-        "Error: wrapper",
-    ]
-
-    assert logs.excerpt(lines) == [f"{prefix}ValueError: cause", "Error: wrapper"]

@@ -12,6 +12,7 @@ import requests
 from tests.support.docker import DockerEngine
 from tests.support.hub import GOOD_TOKEN
 from tests.support.project import Project, steps_of
+from tests.support.texts import as_sets, awkward_texts, in_env
 from tests.support.tools import is_listening, need
 from tests.support.wheels import make_wheel
 
@@ -43,12 +44,13 @@ def the_container(docker):
 
 def test_the_shipped_docker_recipe(project, cli, docker):
     project.hub.publish("Qwen/Qwen2-7B-Instruct", gated=True)
-    nasty = "$(false) 'a' \"b\"\nc"
-    sets = ["--set=install.image=fake-vllm:v1", f"--set=serve.port={project.port}", f"--set=env.NOTE={nasty}"]
+    texts = awkward_texts("canary")
+    sets = ["--set=install.image=fake-vllm:v1", f"--set=serve.port={project.port}", *as_sets(texts)]
     url = cli("up", "qwen2-v6e", *sets, env={"HF_TOKEN": GOOD_TOKEN}).out.strip()
 
     facts = requests.get(f"{url}/models").json()
-    assert {"HF_TOKEN": GOOD_TOKEN, "HF_HOME": "/dev/shm", "NOTE": nasty}.items() <= facts["env"].items()
+    assert {"HF_TOKEN": GOOD_TOKEN, "HF_HOME": "/dev/shm"}.items() <= facts["env"].items()
+    assert (in_env(facts["env"], texts), facts["cwd"]) == (texts, [])
     assert facts["weights"] == ["config.json", "model.safetensors"]
     container = the_container(docker)
     host = container["HostConfig"]
@@ -61,7 +63,8 @@ def test_the_shipped_docker_recipe(project, cli, docker):
     assert GOOD_TOKEN not in repr([container, processes, project.cloud.seen, cli.transcript])
 
     assert steps_of(cli("up", "qwen2-v6e", *sets), "done") == set()
-    cli("restart", "--set", "install.shm_size=1gb")
+    cli("restart", "--set", "install.shm_size=1gb", "--set", f"serve.download_dir={project.home}/weights")
+    assert project.server()["argv"][1].startswith(f"{project.home}/weights/")
     assert the_container(docker)["HostConfig"]["ShmSize"] == 1 << 30
     assert (project.root / "cache/container/starts").read_text() == "start\nstart\n"
 

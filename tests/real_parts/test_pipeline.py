@@ -142,12 +142,17 @@ def test_a_server_that_exits_even_with_0_is_restarted_up_to_a_cap_and_then_up_re
     for crash in range(4):
         eventually(lambda: is_listening(project.port))
         if crash == 1:
-            assert "restarted after 1 crash" in cli("status").out
+            status = cli("status", "--json").json
+            assert "restarted after 1 crash" in status["detail"]
+            assert (status["state"], status["diagnosis"]["cause"]) == ("ready", "engine_died")
         with pytest.raises(requests.ConnectionError):
             requests.get(f"http://127.0.0.1:{project.port}/exit")
         eventually(lambda: not is_listening(project.port))
     eventually(lambda: cli("status", "--json").json["state"] == "failed")
-    assert "exited with status 0, and has now crashed 4 times" in cli("status").out
+    assert (
+        "as it does when it is killed. The server exited with status 0, and has now crashed 4 times"
+        in cli("status").out
+    )
     assert "Restart 3 of 3 in 4 s" in cli("logs").out
 
     assert steps_of(cli("up", recipe), "done") == {"Server", "First completion"}

@@ -1,6 +1,7 @@
 """The real vllm-tpu, installed by tpuctl over OpenSSH, and serving on the CPU."""
 
 import json
+import re
 from pathlib import Path
 
 import openai
@@ -9,15 +10,20 @@ import pytest
 
 from tests.support.cli import Cli
 from tests.support.project import Project, steps_of
-from tests.support.tools import eventually
+from tests.support.tools import REPOSITORY, eventually
 from tests.support.wheels import make_wheel
 from tpuctl.engines.vllm import PINNED_VERSION, Vllm
+from tpuctl.preflight import flags, memory
+from tpuctl.preflight.known_models import known_facts
+from tpuctl.preflight.model_access import check_access, hub_endpoint
 from tpuctl.recipe.loader import Overrides, load
+from tpuctl.recipe.server_args import normalise_args
 from tpuctl.recipe.shipped import shipped_recipes
 from tpuctl.sandbox.overlay import MODEL
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600)]
 HERE = Path(__file__).parent
+HBM_GIB = 0.75  # what the plugin reports
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 # Without --no-async-scheduling, the CPU backend gives wrong text.
 ARGS = (
@@ -99,8 +105,8 @@ def test_the_api_listens_on_loopback_only(project):
     assert [address.ip for address in listening if address.port == project.port] == ["127.0.0.1"]
 
 
-@pytest.mark.parametrize("version", [PINNED_VERSION, "0.31.0", "0.28.0"])
-def test_the_shipped_command_lines_pass_the_real_parser(project, version):
+@pytest.mark.parametrize("version", flags.known_versions())
+def test_the_list_of_flags_and_the_shipped_command_lines_agree_with_the_real_parser(project, version):
     servers = {name: load(name, Overrides()).serve[0] for name in shipped_recipes()}
     lines = {
         name: Vllm().command(server, "/models/m", {"tensor-parallel-size": 1})
@@ -129,25 +135,63 @@ def test_the_shipped_command_lines_pass_the_real_parser(project, version):
     assert parsed["qwen2-v6e"]["gpu_memory_utilization"] == 0.98
     assert parsed["llama3-instruct-v6e"]["served_model_name"] == ["tpu-llama"]
 
+    project.cli("cp", HERE / "list_flags.py", ":")
+    project.cli("ssh", "--", *run[:-1], "list_flags.py", "flags.txt")
+    listed = REPOSITORY / "tpuctl/engines/vllm_flags" / f"{version}.txt"
+    assert (project.home / "flags.txt").read_text() == listed.read_text()
 
-def test_a_dead_engine_is_restarted_and_a_bad_flag_shows_vllms_words(project):
-    (engine,) = [p for p in project.machines.processes(project.node) if "EngineCor" in " ".join(p.cmdline())]
-    engine.kill()
-    eventually(lambda: "exited with status 0. Restart 1" in project.cli("logs").out, seconds=120)
 
-    error = project.cli("restart", "--set", "serve.args.swap-space=16", "--json", code=5).error
-    assert "unrecognized arguments: --swap-space 16" in error["log"][-1]
+def test_the_kv_cache_is_as_large_as_the_sums_say(project):
+    reported = int(re.search(r"KV cache size: ([\d,]+) tokens", project.cli("logs").out)[1].replace(",", ""))
+    facts = check_access(MODEL, None, None, hub_endpoint()).facts
+    expected = memory.budget(facts, normalise_args(ARGS), HBM_GIB).tokens
+    print(f"KV cache: {reported} tokens by vLLM, {expected} by tpuctl")
 
-    error = project.cli(
-        "restart",
-        "--set",
-        "serve.args.swap-space=",
-        "--set",
-        "serve.args.max-model-len=8000",
-        "--json",
-        code=5,
-    ).error
-    assert "larger than the available KV cache" in "\n".join(error["log"])
+    assert expected == pytest.approx(reported, rel=0.05)
 
-    assert project.cli("restart", "--set", "serve.args.max-model-len=256", "--json").json["state"] == "ready"
+
+def test_the_real_parser_saves_a_working_server(project):
+    engine = the_engine(project)
+    error = project.cli("restart", "--set", "serve.args.dtype=float64", "--json", code=2).error
+
+    assert "argument --dtype: invalid choice" in error["message"]
+    assert the_engine(project) == engine
+    assert project.cli("status", "--json").json["state"] == "ready"
+
+
+def test_real_failures_are_diagnosed(project):
+    def failure(*sets, code=5):
+        return project.cli(
+            "restart", *(f"--set=serve.args.{one}" for one in sets), "--skip-checks", "--json", code=code
+        ).error
+
+    the_engine(project).kill()
+    assert (
+        eventually(lambda: project.cli("status", "--json").json["diagnosis"], seconds=120)["cause"]
+        == "engine_died"
+    )
+
+    assert "did you mean --max-num-seqs" in failure("max-nun-seqs=4")["hint"]
+    assert failure("max-nun-seqs=", "tensor-parallel-size=2")["cause"] == "bad_parallelism"
+
+    # In bfloat16 too, the sums must give vLLM's own maximum.
+    args = {"dtype": "bfloat16", "gpu-memory-utilization": 0.5}
+    error = failure(
+        "tensor-parallel-size=", "max-model-len=8000", *(f"{name}={value}" for name, value in args.items())
+    )
+    reported = int(re.search(r"max-model-len=(\d+)", error["hint"])[1])
+    expected = memory.budget(known_facts(MODEL), args, HBM_GIB).tokens
+    print(f"Longest context: {reported} tokens by vLLM, {expected} by tpuctl")
+    assert (error["cause"], expected) == ("context_too_long", pytest.approx(reported, rel=0.05))
+
+    again = project.cli(
+        "up", project.cli.folder / "demo.yaml", "--set", "install.check_devices=false", "--json"
+    )
+    assert again.json["state"] == "ready"
+    assert "the installed vLLM takes them" in project.cli("restart", "--set", "serve.args.seed=1").err
     assert list(project.root.glob("cache/host/*")), "the compile cache is in our folder"
+
+
+def the_engine(project):
+    (engine,) = [p for p in project.machines.processes(project.node) if "EngineCor" in " ".join(p.cmdline())]
+    return engine

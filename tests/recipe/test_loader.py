@@ -57,6 +57,9 @@ def test_text_keeps_what_was_typed(read):
         f"---\n{MINIMAL}---\n",
         json.dumps(yaml.safe_load(MINIMAL), indent="\t"),
         "tpu: {<<: {type: v6e-4}, type: TPU-V6E-1}\nserve: [{model: 'https://huggingface.co/acme/tiny/'}]",
+        "tpu: {type: v6e-1}\nserve:\n  args: "
+        "|\n    # start it\n    vllm serve acme/tiny \\\n      --host 127.0.0.1 > log 2>&1 &",
+        "tpu: {type: v6e-1}\nserve: {model: 'hf.co/acme/tiny/tree/main'}\nenv: &none {}\nlimits: *none",
         MINIMAL + "  args:\ninstall:\nenv:\nsecrets:\n",
     ],
 )
@@ -76,7 +79,7 @@ def test_durations(read, typed, seconds):
     [
         (MINIMAL + "  modle: x\n", r"demo.yaml:5: serve.modle: is not a field; did you mean model\?"),
         (MINIMAL + "tpu: {}\n", r"demo.yaml:5: 'tpu' is already set at .*demo.yaml:1"),
-        ("tpu:\n\ttype: v6e-1\n", r"demo.yaml:2: not valid YAML"),
+        ("tpu:\n\ttype: v6e-1\n", r"demo.yaml:2: a tab"),
         (MINIMAL + "limits: {queue: 30}\n", r":5: limits.queue: 30 has no unit"),
         ("tpu: {type: v6e-1, zone: us-east5}", r"us-east5 is a region"),
         ("tpu: {type: v6e-1, zone: us-east5-a, zones: [us-east5-b]}", r"both set"),
@@ -95,7 +98,10 @@ def test_durations(read, typed, seconds):
         (MINIMAL + "env: {A-B: x}\n", r"not a variable name"),
         ("tpu: {type: v6e-1, labels: {tpuctl-id: x}}", r"tpuctl's own"),
         (MINIMAL + "  port: 1\n  args: --port 2\n", r"set serve.port instead"),
-        (MINIMAL + "x: " + "[" * 5000, r"nested more than"),
+        (MINIMAL + "  args: --tensor-parallel-size $TP\n", r":5: serve.args: .*\$TP is a shell variable"),
+        ("tpu:\n  type: v6e-1\n  zone: ${ZONE}", r":3: tpu.zones: \$\{ZONE\} is a shell variable"),
+        (MINIMAL + "env: {WANDB_API_KEY: x}\n", r"list it under `secrets`"),
+        (MINIMAL + "x: " + "[" * 5000, r":5: .*nest"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
             r"grows past",
@@ -117,10 +123,43 @@ def test_all_problems_are_reported_at_once(read):
     assert re.findall(r"demo.yaml:(\d)", caught.value.message) == ["1", "2", "3"]
 
 
+def test_a_tab_and_a_duplicate_do_not_hide_the_other_problems(read):
+    with pytest.raises(RecipeError, match="3 problems") as caught:
+        read("tpu:\n\ttype: v6e-1\nname: a\nname: b\nlimits: {idle: 5}\n")
+
+    assert re.findall(r"  \S*demo.yaml:(\d)", caught.value.message) == ["2", "4", "5"]
+
+
 @pytest.mark.parametrize(
-    "text", ["env: {HF_TOKEN: hf_abcSECRET}", "secrets: [hf_abcSECRET]", "secrets: [A=SECRET]"]
+    ("typed", "normal"),
+    [("v5e-4", "v5litepod-4"), ("V6E-4", "v6e-4"), ("tpu-v6e-4", "v6e-4"), ("tpu-v5litepod", "v5litepod-4")],
 )
-def test_a_token_in_the_file_is_refused_and_not_echoed(read, text):
+def test_types(read, typed, normal):
+    assert read(MINIMAL, f"tpu.type={typed}").tpu.type == normal
+
+
+def test_flags_that_tpuctl_owns_are_adopted(read):
+    pasted = read(MINIMAL + "  args: --port 9 --revision v2 --served_model_name n --download-dir /w")
+
+    assert pasted == read(MINIMAL + "  port: 9\n  revision: v2\n  name: n\n  download_dir: /w")
+    assert read(MINIMAL, "serve.model=https://huggingface.co/a/b/tree/v2").serve[0].revision == "v2"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "env: {HF_TOKEN: hf_abcSECRET}",
+        "secrets: [hf_abcSECRET]",
+        "secrets: [A=SECRET]",
+        f"env: {{NOTE: hf_{'SECRET' * 6}}}",
+        f"  args: --note hf_{'SECRET' * 6}",
+        "  args: {note: exported-SECRET}",
+        "  args: --api-key SECRET",
+        "install: {find_links: 'https://me:SECRET@example.com'}",
+    ],
+)
+def test_a_token_in_the_file_is_refused_and_not_echoed(read, text, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "exported-SECRET")
     with pytest.raises(RecipeError) as caught:
         read(MINIMAL + text)
 
@@ -211,9 +250,6 @@ def test_warnings(read):
     assert "bill briefly" in warnings_for(read(MINIMAL, "tpu.race=true", zone="us-east5-a,us-east5-b"))[0]
     assert "does not know" in warnings_for(read("tpu: {type: v9z-4}"))[0]
     assert "does not list" in warnings_for(read("tpu: {type: v5e-4, zone: us-east5-a}"))[0]
-    assert (
-        "another generation" in warnings_for(read("tpu: {type: v5e-4, runtime_version: v2-alpha-tpuv6e}"))[0]
-    )
 
 
 @pytest.mark.parametrize("name", ["qwen2-v6e", "llama3-v6e", "llama3-instruct-v6e"])

@@ -1,4 +1,8 @@
+import argparse
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from tpuctl.recipe import tree
@@ -50,6 +54,10 @@ def test_values(text, argv):
     [
         "--host 0.0.0.0",
         "--hos=0.0.0.0",
+        "--host ::",
+        "--host",
+        {"host": ""},
+        {"host.x": "0.0.0.0"},
         "--uds /tmp/s",
         "--api_key k",
         "--hf-tok t",
@@ -63,3 +71,14 @@ def test_values(text, argv):
 def test_refused(args):
     with pytest.raises(ValidationError):
         Server(model="a/b", args=args)
+
+
+@given(
+    st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])), st.sampled_from(["x", "--"])
+)
+def test_any_text_is_one_value_to_a_parser(text, start):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--note")
+    value = f"{start}a{text}"
+
+    assert parser.parse_args(render_args(normalise_args({"note": value}))).note == value

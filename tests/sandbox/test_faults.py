@@ -37,3 +37,11 @@ def test_what_can_happen_to_a_deployment(cli):
     assert cli("status", "--json").json["state"] == "preempted"
     assert cli("gc", "--force", "--json").json["leftovers"][0]["name"] == "demo"
     eventually(lambda: not cli.processes())
+
+
+def test_a_rehearsal_checks_the_real_recipe_and_keeps_the_token_from_its_endpoint(cli, hub):
+    sets = [f"env.HF_ENDPOINT={hub.endpoint}", "tpu.type=v6e-8", "serve.args.tensor-parallel-size=8"]
+    refused = cli("up", "qwen2-v6e", "--sandbox", *(f"--set={one}" for one in sets), code=2)
+
+    assert "28 attention heads" in refused.err
+    assert (hub.seen, cli.records()) == ([], [])

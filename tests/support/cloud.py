@@ -81,6 +81,8 @@ class WatchedCloud:
     def environment(self):
         return {
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS": f"{self.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"{self.endpoint}/storage/v1/",
             "CLOUDSDK_AUTH_ACCESS_TOKEN": TOKEN,
             "CLOUDSDK_CORE_ACCOUNT": ACCOUNT,
             "CLOUDSDK_CORE_PROJECT": PROJECT,

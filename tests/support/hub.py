@@ -23,6 +23,7 @@ CONFIG = {
 class Repo:
     commits: dict  # files by commit; the last is main
     gated: bool = False
+    parameters: int | None = None
 
 
 class FakeHub:
@@ -37,12 +38,12 @@ class FakeHub:
         self._servers = [self._serve(), self._serve()]
         self.endpoint, self._cdn = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
 
-    def publish(self, name, files=None, gated=False):
+    def publish(self, name, files=None, gated=False, parameters=None):
         files = files or {
             "config.json": json.dumps(CONFIG).encode(),
             "model.safetensors": name.encode() * 5000,
         }
-        repo = self.repos.setdefault(name, Repo({}, gated))
+        repo = self.repos.setdefault(name, Repo({}, gated, parameters))
         commit = hashlib.sha1(f"{name}{len(repo.commits)}".encode()).hexdigest()
         repo.commits[commit] = files
         return commit
@@ -88,6 +89,8 @@ class FakeHub:
         token = headers.get("Authorization", "").removeprefix("Bearer ")
         if token not in ("", GOOD_TOKEN, OTHER_TOKEN):
             return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
+        if path == "/api/whoami-v2":
+            return 200, {}, b'{"name": "tester"}'
         match = re.fullmatch(
             r"(?:/api/models|/cdn)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)(?:/(.*))?)?", path
         )
@@ -102,11 +105,17 @@ class FakeHub:
         if route == "tree":
             return self._tree(files, url)
         if route != "resolve":
-            return 200, {}, json.dumps({"id": name, "sha": commit, "gated": repo.gated and "manual"}).encode()
+            info = {"id": name, "sha": commit, "gated": repo.gated and "manual"}
+            info["siblings"] = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
+            if repo.parameters:
+                info["safetensors"] = {"parameters": {"BF16": repo.parameters}, "total": repo.parameters}
+            return 200, {}, json.dumps(info).encode()
         if on_cdn:
             return self._bytes(files[file], headers)
         if repo.gated and token != GOOD_TOKEN:
             return 403 if token else 401, {"X-Error-Code": "GatedRepo"}, b""
+        if file not in files:
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if file.endswith(".safetensors"):
             return 302, {"Location": f"{self._cdn}/cdn{url.path}"}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": '"0"'}, files[file]

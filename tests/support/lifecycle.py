@@ -26,7 +26,7 @@ class Bench:
 
     def plan(self, *sets, existing=None):
         recipe = reload({"name": "demo", "tpu": {"type": "v6e-1", "project": PROJECT}}, Overrides(sets))
-        return make_plan(self.context, recipe, place(recipe, existing, sandbox=False), existing)
+        return make_plan(recipe, place(recipe, existing, sandbox=False), existing)
 
     def new(self, *sets):
         plan = self.plan(*sets)

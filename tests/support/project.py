@@ -1,5 +1,8 @@
 """A stand-in Google Cloud project whose VMs run OpenSSH. tpuctl is not told: nothing is swapped."""
 
+import contextlib
+
+import psutil
 import requests
 
 from tests.support.cloud import WatchedCloud
@@ -45,7 +48,11 @@ class Project:
         return requests.get(f"http://127.0.0.1:{self.port}/facts", timeout=30).json()
 
     def command_lines(self):
-        return [" ".join(process.cmdline()) for process in self.machines.processes(self.node)]
+        found = []
+        for process in self.machines.processes(self.node):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(" ".join(process.cmdline()))
+        return found
 
     def close(self):
         self.cli.end_processes()
@@ -54,8 +61,8 @@ class Project:
 
 
 def steps_of(result, outcome):
-    """The checklist's lines that ended this way."""
+    """The checklist's lines that ended this way, but for those that only look."""
     lines = [
         line.partition(" ")[2].removeprefix("[sandbox] ").partition(": ") for line in result.err.splitlines()
     ]
-    return {title for title, _, rest in lines if rest.startswith(outcome)}
+    return {title for title, _, rest in lines if rest.startswith(outcome)} - {"Checks", "Flags"}

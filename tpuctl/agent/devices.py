@@ -38,7 +38,7 @@ def check(worker: Worker, step: StepSpec) -> Json:
     devices, expected = report["devices"], step["params"]["count"]
     others = sorted({platform for platform, _ in devices if platform != "tpu"})
     if others or not devices:
-        raise AgentError(f"JAX sees no TPU, only: {', '.join(others) or 'nothing'}.", _HINT)
+        raise AgentError(f"JAX sees no TPU, only: {', '.join(others) or 'nothing'}.", _HINT, cause="no_tpu")
     if expected and len(devices) != expected:
         raise AgentError(f"JAX sees {len(devices)} TPU devices, and this type has {expected}.", _HINT)
     versions = "".join(f", {package} {version}" for package, version in report["versions"].items())
@@ -57,6 +57,6 @@ def _probe(worker: Worker, runtime: Runtime) -> Json:
         time.sleep(5)
     reports = [line.partition(_REPORT)[2] for line in lines if _REPORT in line]
     if not reports:
-        require_success("The device check", status or 1, _HINT if "backend 'tpu'" in "".join(lines) else None)
+        require_success("The device check", status or 1)
     report: Json = json.loads(reports[-1])
     return report

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -13,6 +14,7 @@ from .protocol import AgentError, DockerOptions, Json
 from .tasks import Task
 
 _BOOT_SECONDS = 90  # SSH can be up before Docker is
+_REFUSED = re.compile("permission denied|^sudo: |sudoers", re.IGNORECASE | re.MULTILINE)
 # Values given to Docker show in `docker inspect`, so the container reads its environment from a file.
 # The shell stays as process 1, since a program in that place would ignore SIGTERM while it starts.
 _LOAD_ENV = """. "$0"; trap 'kill $!; wait $!; exit' TERM; "$@" & wait $!"""
@@ -23,16 +25,34 @@ def command() -> tuple[str, ...]:
     """How this user reaches the engine. The login user of a TPU VM is not in the docker group."""
     if not shutil.which("docker"):
         raise AgentError("Docker is not installed on the VM.", "Use install.method: pip.")
-    deadline = time.monotonic() + _BOOT_SECONDS
+    deadline, said = time.monotonic() + _BOOT_SECONDS, ""
     while time.monotonic() < deadline:
-        for argv in (["docker"], as_root(["docker"])):
-            if argv and succeeds([*argv, "version"]):
+        refusals = []
+        for argv in filter(None, (["docker"], as_root(["docker"]))):
+            if (said := _complaint(argv)) == "":
                 return tuple(argv)
+            refusals.append(bool(_REFUSED.search(said)))
+        if all(refusals):  # waiting cures an engine that is starting, and not this
+            raise AgentError(
+                f"The VM's user may not use Docker, and sudo does not help: {said}",
+                "Give the user passwordless sudo or the docker group, or use install.method: pip.",
+                cause="docker_permission",
+            )
         time.sleep(2)
     raise AgentError(
-        "The VM's Docker engine does not answer, with or without sudo.",
-        "Look with: tpuctl ssh -- sudo docker version",
+        f"The VM's Docker engine does not answer: {said}", "Look with: tpuctl ssh -- sudo docker version"
     )
+
+
+def _complaint(argv: Sequence[str]) -> str:
+    """Empty if the engine answers."""
+    try:
+        done = subprocess.run(
+            [*argv, "version"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (done.stderr.strip()[-300:] or f"status {done.returncode}") if done.returncode else ""
 
 
 def inspect_image(reference: str) -> Json | None:

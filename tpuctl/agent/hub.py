@@ -126,10 +126,17 @@ class Hub:
                 problem: Exception = error
             except (OSError, http.client.HTTPException) as error:
                 problem = error
-        raise AgentError(
-            f"The VM cannot download from {self._endpoint}: {problem}.",
-            "Check that the VM has a route to the internet, then run `tpuctl up` again to resume.",
+        message = f"The VM cannot download from {self._endpoint}: {problem}."
+        if isinstance(problem, urllib.error.HTTPError):
+            hint = (
+                "The Hub is busy. Run `tpuctl up` again later. "
+                "HF_TOKEN under `secrets` raises its rate limit."
+            )
+            raise AgentError(message, hint, cause="hub_busy")
+        hint = (
+            "Check the VM's route out: its firewall, Cloud NAT or env.HTTPS_PROXY. `tpuctl up` then resumes."
         )
+        raise AgentError(message, hint, cause="no_route")
 
     def _refusal(self, error: urllib.error.HTTPError) -> AgentError:
         reason = error.headers.get("X-Error-Code") or error.reason
@@ -137,4 +144,5 @@ class Hub:
             f"The Hub refused {self._repo}: {error.code} {reason}.",
             "Check serve.model and serve.revision. A gated or private model needs an HF_TOKEN with access.",
             kind="model_access",
+            cause="hub_refusal",
         )

@@ -10,12 +10,14 @@ from typing import Any
 
 from .protocol import VERSION, AgentError
 
+MODELS = ".tpuctl/models"  # in the home folder
+
 
 class Layout:
     def __init__(self, deployment: str) -> None:
         self.deployment = deployment
         self.root = Path.home() / ".tpuctl" / deployment
-        self.models = self.root.parent / "models"
+        self.models = Path.home() / MODELS
         self.work = self.root / "work"  # the current folder of set-up scripts and servers
         self.uploads = self.root / "uploads"
         self.secrets = self.root / "secrets.json"
@@ -32,6 +34,12 @@ class Layout:
             raise AgentError("A newer tpuctl set this VM up.", "Upgrade tpuctl on this machine.")
         if written_by < VERSION:
             write_json(self.root / "protocol.json", VERSION)
+
+
+def weights_folder(repo: str, commit: str, load_format: str) -> str:
+    """The JAX loader reads every .safetensors in a folder, so two formats cannot share one."""
+    variant = "" if load_format == "auto" else f"-{load_format}"
+    return f"{repo.replace('/', '--')}-{commit[:12]}{variant}"
 
 
 def read_json(path: Path, default: Any) -> Any:

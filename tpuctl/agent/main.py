@@ -26,8 +26,10 @@ def _output(data: bytes) -> None:
 
 
 def _status(layout: Layout, request: Json) -> Json:
+    disk = shutil.disk_usage(layout.root)
     return {
         "root": str(layout.root),
+        "disk": {"free_bytes": disk.free, "total_bytes": disk.total},
         "watchdog": guard.report(layout),
         "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
@@ -56,6 +58,20 @@ def _apply(layout: Layout, request: Json) -> Json:
 def _remember(layout: Layout, request: Json) -> Json:
     write_json(layout.recipe, request["recipe"])
     return {}
+
+
+def _forget_step(layout: Layout, request: Json) -> Json:
+    task = Task(layout, "steps", request["name"])
+    task.stop()
+    shutil.rmtree(task.folder, ignore_errors=True)
+    return {}
+
+
+def _holders(layout: Layout, request: Json) -> Json:
+    from .holders import holders
+
+    redact = secrets.Redactor(secrets.load(layout).values())
+    return {"holders": [redact(holder) for holder in holders()]}
 
 
 def _applied(layout: Layout, request: Json) -> Json:
@@ -103,6 +119,8 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "claim": guard.claim,
     "touch": guard.touch,
     "remember": _remember,
+    "forget_step": _forget_step,
+    "holders": _holders,
     "applied": _applied,
     "uploads": _uploads,
     "apply": _apply,

@@ -10,26 +10,31 @@ from typing import Any, Literal, TypedDict
 
 VERSION = 1
 MARKER = b"\x1etpuctl-agent "
+RESTART_NOTE = ". Restart "  # in the last line of a server's run that crashed
 
 Json = dict[str, Any]
 
 
 class AgentError(Exception):
-    """An expected failure. `kind` lets tpuctl choose the exit code."""
+    """An expected failure. `kind` chooses the exit code. With a `cause`, the log needs no diagnosis."""
 
-    def __init__(self, message: str, hint: str | None = None, kind: str = "install") -> None:
+    def __init__(
+        self, message: str, hint: str | None = None, kind: str = "install", cause: str | None = None
+    ) -> None:
         super().__init__(message)
         self.hint = hint
         self.kind = kind
+        self.cause = cause
 
     def to_json(self) -> "Failure":
-        return {"message": str(self), "hint": self.hint, "kind": self.kind}
+        return {"message": str(self), "hint": self.hint, "kind": self.kind, "cause": self.cause}
 
 
 class Failure(TypedDict):
     message: str
     hint: str | None
     kind: str
+    cause: str | None
 
 
 class DockerOptions(TypedDict):
@@ -80,6 +85,7 @@ class TaskState(TypedDict, total=False):
     result: Json
     error: Failure
     healthy: bool
+    silent_seconds: int  # since its log's last line
     crashes: int
     recovering: bool  # from a crash
 

@@ -12,7 +12,7 @@ from . import docker, secrets
 from .layout import Layout, read_json, write_json
 from .limits import SERVER_MARK
 from .machine import allow_many_files
-from .protocol import AgentError, Json, ServerSpec, TaskState, fingerprint
+from .protocol import RESTART_NOTE, AgentError, Json, ServerSpec, TaskState, fingerprint
 from .runtime import Runtime
 from .tasks import Task
 from .worker import Worker, describe_exit
@@ -75,7 +75,7 @@ def supervise(worker: Worker) -> Json:
         if crashes > _RESTARTS:
             raise AgentError(f"{ending}, and has now crashed {crashes} times in a row.", kind="server")
         pause = 2 ** (crashes - 1)
-        worker.log.line(f"{ending}. Restart {crashes} of {_RESTARTS} in {pause} s.")
+        worker.log.line(f"{ending}{RESTART_NOTE}{crashes} of {_RESTARTS} in {pause} s.")
         worker.task.update({"crashes": crashes, "recovering": True, "detail": f"restarting. {ending}"})
         time.sleep(pause)
 
@@ -110,6 +110,8 @@ def _require_free(port: int) -> None:
 def state_of(task: Task) -> TaskState:
     state = task.state()
     state["healthy"] = False
+    with contextlib.suppress(OSError):
+        state["silent_seconds"] = int(time.time() - task.log.stat().st_mtime)
     # Until the port has been found free, an answer on it may come from something else.
     if state["status"] == "running" and not state.get("waiting"):
         with contextlib.suppress(AgentError):
@@ -133,6 +135,7 @@ def request(task: Task, path: str, body: Json | None, timeout: float) -> Json:
             write_json(task.folder / _ANSWERED_FILE, task.state()["run"])
         return {"status": response.status, "text": secrets.Redactor(held.values())(text)}
     except (OSError, http.client.HTTPException) as error:
-        raise AgentError(f"The server did not answer {path}: {error}.", kind="server") from None
+        cause = "engine_hung" if isinstance(error, TimeoutError) else None
+        raise AgentError(f"The server did not answer {path}: {error}.", kind="server", cause=cause) from None
     finally:
         connection.close()

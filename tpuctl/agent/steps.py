@@ -21,6 +21,7 @@ _KINDS = {
     "source": ("install_source", "install"),
     "docker": ("install_docker", "pull"),
     "docker_packages": ("install_docker", "add_packages"),
+    "flags": ("flags", "check"),
     "devices": ("devices", "check"),
     "hub_weights": ("weights", "download"),
     "local_weights": ("weights", "find"),

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from . import download as downloads
 from .hub import Hub, RemoteFile
-from .layout import locked, read_json
+from .layout import locked, read_json, weights_folder
 from .machine import as_root, available_memory, succeeds
 from .protocol import AgentError, Json, StepSpec
 from .tasks import Task
@@ -28,9 +28,7 @@ def download(worker: Worker, step: StepSpec) -> Json:
     commit = hints.get("commit") or hub.commit(params["revision"] or "main")
     files = choose_files(hub.files(commit), params["format"], lambda: hub.read_json(commit, _INDEX))
     total = sum(file.size for file in files)
-    # The JAX loader reads every .safetensors in a folder, so two formats cannot share one.
-    variant = "" if params["format"] == "auto" else f"-{params['format']}"
-    folder = worker.layout.models / f"{params['repo'].replace('/', '--')}-{commit[:12]}{variant}"
+    folder = _parent(worker, params.get("into")) / weights_folder(params["repo"], commit, params["format"])
     folder.mkdir(exist_ok=True)
     with locked(folder.with_name(f"{folder.name}.lock")):
         _make_room(worker, folder, total)
@@ -76,6 +74,22 @@ def choose_files(
     return [*side, *weights]
 
 
+def _parent(worker: Worker, chosen: str | None) -> Path:
+    if not chosen:
+        return worker.layout.models
+    folder = Path(chosen).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        succeeds(as_root(["install", "-d", "-o", str(os.getuid()), "-g", str(os.getgid()), str(folder)]))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise AgentError(
+            f"Cannot write to {folder} on the VM.",
+            "Change or remove serve.download_dir, or make the folder writable in install.setup.host.",
+        )
+    return folder
+
+
 def _describe(path: Path) -> Json:
     is_folder = path.is_dir()
     files = [file for file in path.iterdir() if file.name.endswith(_WEIGHTS)] if is_folder else [path]
@@ -92,6 +106,8 @@ def _make_room(worker: Worker, folder: Path, total: int) -> None:
     free = shutil.disk_usage(folder).free
     installing = Task(worker.layout, "steps", "install").state()["status"] == "running"
     reserve = _ROOM_FOR_CACHES + (_ROOM_FOR_INSTALL if installing else 0)
+    if folder.stat().st_dev != worker.layout.root.stat().st_dev:  # not where the install goes
+        reserve = 0
     if needed <= 0 or os.path.ismount(folder) or needed + reserve <= free:
         return
     size = total + GIB
@@ -104,6 +120,7 @@ def _make_room(worker: Worker, folder: Path, total: int) -> None:
         raise AgentError(
             f"The weights need {_size(needed)}. The disk has {_size(free)} free, and memory cannot be used.",
             f"Remove other models from {folder.parent}, or use a larger TPU, which has more memory.",
+            cause="disk_full",
         )
 
 

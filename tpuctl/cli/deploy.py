@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tpuctl import paths
-from tpuctl.cli import options, prompts
+from tpuctl.cli import options, planning, prompts
 from tpuctl.cli.session import Session, session
 from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.deployment import Deployment
     from tpuctl.lifecycle.failure import Verdict
-    from tpuctl.lifecycle.plan import Plan
-    from tpuctl.recipe.models import Recipe
-    from tpuctl.state.record import Record
 
 _SILENCE_SECONDS = 30 * 60
 
@@ -48,14 +45,17 @@ def up(
         OnFailure | None,
         typer.Option(help="For a TPU that has never been ready. Default: ask on a terminal, else delete."),
     ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="The same as `tpuctl plan`.")] = False,
+    skip_checks: options.SkipChecks = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Get a TPU, serve the recipe's model, and print the URL. Run it again to resume or apply changes."""
+    if dry_run:
+        planning.plan(recipe, name, project, zone, sets, sandbox, skip_checks, as_json, verbose)
+        return
     with session(as_json, verbose) as run:
-        from tpuctl.cli.wiring import SANDBOX_ENDPOINT
-        from tpuctl.cloud import gcloud_config
-        from tpuctl.cloud.provider import Target
+        from tpuctl.cli.preflight import Situation, enforce
         from tpuctl.lifecycle import guardian, tunnel
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.lifecycle.status import summarise
@@ -73,11 +73,11 @@ def up(
         link = tunnel.running(deployment) if deployment else None
         if local_port and not (link and link.port == local_port):
             tunnel.listen_on(local_port).close()  # better now than after an hour's wait
-        plan = _plan(run, requested, existing, sandbox, run_setup)
+        has_tpu = lifecycle.has_tpu(run.context, existing)
+        checked = enforce(run, requested, Situation(existing, has_tpu, sandbox, skip_checks, run_setup))
+        plan = checked.plan
         if not deployment:
-            endpoint = SANDBOX_ENDPOINT if sandbox else gcloud_config.tpu_endpoint()
-            target = Target(str(plan.recipe.tpu.project), endpoint, sandbox)
-            deployment = run.current = lifecycle.new_deployment(run.context, plan, target)
+            deployment = run.current = lifecycle.new_deployment(run.context, plan, checked.target)
         with deployment.edit() as record:
             record.sandbox_runs_commands = run_setup
         unattended: Verdict = "keep" if on_failure is OnFailure.keep else "delete"
@@ -102,11 +102,13 @@ def up(
 def restart(
     name: options.Name = None,
     sets: options.Sets = None,
+    skip_checks: options.SkipChecks = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Start the server anew on the same TPU, with any --set changes."""
     with session(as_json, verbose) as run:
+        from tpuctl.cli.preflight import Situation, enforce
         from tpuctl.lifecycle import guardian
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.recipe.loader import Overrides, reload
@@ -117,7 +119,10 @@ def restart(
         requested = reload(record.recipe, Overrides(sets or []))
         if requested.name != record.name:
             raise UsageError("A deployment cannot be renamed.", "Use `tpuctl up --name` for a second one.")
-        plan = _plan(run, requested, record, record.sandbox, record.sandbox_runs_commands, restarting=True)
+        situation = Situation(
+            record, True, record.sandbox, skip_checks, record.sandbox_runs_commands, restarting=True
+        )
+        plan = enforce(run, requested, situation).plan
         lifecycle.restart(deployment, plan)
         guardian.post(deployment, plan)
         _announce(run, deployment, with_tunnel=False)
@@ -140,6 +145,7 @@ def stop(name: options.Name = None, as_json: options.Json = False, verbose: opti
 
 
 def _existing(run: Session, name: str, sandbox: bool) -> "Deployment | None":
+    from tpuctl.cli.preflight import require_same_cloud
     from tpuctl.lifecycle.down import down
 
     record = run.context.store.named(name)
@@ -151,41 +157,8 @@ def _existing(run: Session, name: str, sandbox: bool) -> "Deployment | None":
         down(deployment)
         run.current, run.progress.sandbox = None, sandbox
         return None
-    if record.sandbox != sandbox:
-        raise UsageError(
-            f"{record.name} already exists, {'in the sandbox' if record.sandbox else 'on Google Cloud'}.",
-            f"{'Add' if record.sandbox else 'Leave out'} --sandbox to work on it, or choose another --name.",
-        )
+    require_same_cloud(record, sandbox)
     return deployment
-
-
-def _plan(
-    run: Session,
-    requested: "Recipe",
-    existing: "Record | None",
-    sandbox: bool,
-    run_setup: bool,
-    restarting: bool = False,
-) -> "Plan":
-    from tpuctl.lifecycle.placement import place
-    from tpuctl.lifecycle.plan import make_plan
-    from tpuctl.recipe.loader import warnings_for
-
-    recipe = place(requested, existing, sandbox)
-    if sandbox:
-        from tpuctl.sandbox.control import require_extra
-        from tpuctl.sandbox.overlay import overlay
-
-        require_extra()
-        recipe, swaps = overlay(recipe, existing, run_setup)
-        if not restarting:
-            run.context.say(
-                "This is the sandbox: no Google Cloud, no TPU and no cost."
-                + "".join(f"\n  {s}" for s in swaps)
-            )
-    for warning in warnings_for(recipe):
-        run.context.warn(warning)
-    return make_plan(run.context, requested, recipe, existing, vm_has_secrets=restarting)
 
 
 def _ask(run: Session, deployment: "Deployment", error: TpuctlError) -> "Verdict":

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 from tpuctl import __version__
-from tpuctl.cli import chat, connect, deploy, manage, observe, recipes, sandbox, teardown
+from tpuctl.cli import (
+    chat,
+    connect,
+    deploy,
+    doctor,
+    init,
+    manage,
+    observe,
+    planning,
+    recipes,
+    sandbox,
+    teardown,
+)
 from tpuctl.cli.session import Session, raise_on_signals
 from tpuctl.errors import UsageError, as_error
 
@@ -30,8 +42,12 @@ app.command()(teardown.gc)
 app.command()(chat.chat)
 app.command(cls=connect.TakesCommand)(connect.ssh)
 app.command()(connect.cp)
+app.command()(init.init)
 app.command()(recipes.recipes)
+app.command()(recipes.schema)
 app.command()(recipes.validate)
+app.command()(planning.plan)
+app.command()(doctor.doctor)
 app.add_typer(sandbox.app, name="sandbox")
 
 

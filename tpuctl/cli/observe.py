@@ -7,7 +7,7 @@ import typer
 
 from tpuctl.cli import options
 from tpuctl.cli.session import session
-from tpuctl.cli.text import printable, table
+from tpuctl.cli.text import printable, quoted, table
 from tpuctl.clock import span
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def status(
 
         deployment = run.deployment(name)
         summary = lifecycle.status(deployment)
-        frozen = deployment.folder / FROZEN_FILE
+        frozen, disk = deployment.folder / FROZEN_FILE, summary.disk
         rows = {
             "name": f"{summary.name} (id {summary.id})",
             "sandbox": summary.sandbox and "yes: no Google Cloud, no TPU and no cost",
@@ -35,13 +35,18 @@ def status(
             "limits": _limits(
                 summary, deployment.record.effective["limits"].get("idle"), run.context.clock.now()
             ),
+            "cost": not summary.sandbox and _cost(summary),
+            "disk": disk and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
             "models": ", ".join(summary.models),
             "url": f"{summary.url} ({summary.tunnel})"
             if summary.url
             else summary.healthy and "none; run `tpuctl tunnel`",
             "packages": frozen.exists() and str(frozen),
         }
-        run.result(summary.to_json(), table([[key, str(value)] for key, value in rows.items() if value]))
+        lines = [table([[key, str(value)] for key, value in rows.items() if value])]
+        if found := summary.diagnosis:
+            lines += ["", *quoted(found["log"]), *filter(None, [found["message"], found["hint"]])]
+        run.result(summary.to_json(), "\n".join(lines))
 
 
 def list_deployments(
@@ -112,6 +117,14 @@ def logs(
                 )
             for line in lines:
                 print(printable(line), flush=follow)
+
+
+def _cost(summary: "Summary") -> str | None:
+    if not summary.cost:
+        return None
+    if summary.cost["so_far"] is None:
+        return "unknown"
+    return f"about ${summary.cost['so_far']:,.2f} so far, at ${summary.cost['per_hour']:,.2f} an hour"
 
 
 def _limits(summary: "Summary", idle: int | None, now: datetime) -> str | None:

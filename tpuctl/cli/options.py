@@ -59,3 +59,6 @@ LocalPort = Annotated[
 ]
 AllOwners = Annotated[bool, typer.Option("--all-owners", help="Everyone's in the project, not only yours.")]
 SearchZone = Annotated[str | None, typer.Option("--zone", help="Look only in this zone.")]
+SkipChecks = Annotated[
+    bool, typer.Option("--skip-checks", help="Only warn of a check that fails, and do not check the project.")
+]

@@ -1,4 +1,6 @@
-"""`validate` and `recipes`: offline."""
+"""`validate`, `recipes` and `schema`: offline."""
+
+import json
 
 from tpuctl import paths
 from tpuctl.cli import options
@@ -13,16 +15,23 @@ def validate(
     zone: options.Zone = None,
     sets: options.Sets = None,
     sandbox: options.InSandbox = False,
+    skip_checks: options.SkipChecks = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Check a recipe, offline. With --json, print its normal form."""
     with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.checks import check_offline
+        from tpuctl.preflight.check import refusal
         from tpuctl.recipe.loader import Overrides, load, warnings_for
 
         run.creates_nothing, run.progress.sandbox = True, sandbox
         loaded = load(recipe, Overrides(sets or [], name, project, zone), paths.defaults_file())
-        warnings = warnings_for(loaded)
+        loaded, checks = check_offline(loaded)
+        checks = [check.softened("--skip-checks") if skip_checks else check for check in checks]
+        if error := refusal(checks):
+            raise error
+        warnings = warnings_for(loaded) + [check.text for check in checks if check.status == "warning"]
         if sandbox:
             from tpuctl.sandbox.overlay import overlay
 
@@ -47,3 +56,12 @@ def recipes(as_json: options.Json = False, verbose: options.Verbose = False) -> 
             )
             rows.append([name, recipe.tpu.type, recipe.install.method, ", ".join(models)])
         run.result({"recipes": entries}, table(rows))
+
+
+def schema(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    with session(as_json, verbose) as run:
+        from tpuctl.recipe.schema import json_schema
+
+        document = json_schema()
+        run.result(document, json.dumps(document, indent=2))

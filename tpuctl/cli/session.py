@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from tpuctl.cli.progress import Progress
-from tpuctl.cli.text import printable
+from tpuctl.cli.text import printable, quoted
 from tpuctl.errors import Hangup, Terminated, TpuctlError, UsageError, as_error
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ class Session:
         self.progress = Progress()
         self.current: Deployment | None = None
         self.creates_nothing = False  # so far, and so a failure leaves nothing billing
+        self.findings: dict[str, Any] = {}  # keys that a failure's JSON has beside `error`
         self._shown: TpuctlError | None = None
 
     @functools.cached_property
@@ -63,6 +64,14 @@ class Session:
         elif text is not None:
             print(printable(text), flush=True)
 
+    def conclude(self, document: dict[str, Any], text: str, error: TpuctlError | None) -> None:
+        """A report is worth having even when what it finds is a failure."""
+        if not (error and self.as_json):
+            self.result(document, text)
+        if error:
+            self.findings = document
+            raise error
+
     def show(self, error: TpuctlError) -> None:
         """What happened and what to do. It is shown once, though a question may need it early."""
         self.progress.pause()
@@ -70,7 +79,7 @@ class Session:
             return
         self._shown = error
         if error.log:
-            self.progress.line("\n".join(f"  | {line[:400]}" for line in error.log), "dim")
+            self.progress.line("\n".join(quoted(error.log)), "dim")
         self.progress.line(f"Error: {error.message}", "bold red")
         if error.hint:
             self.progress.line(error.hint)
@@ -90,9 +99,10 @@ class Session:
             "hint": error.hint,
             "billing": error.billing,
             "log": error.log,
+            "cause": error.cause,
         }
         with contextlib.suppress(OSError):
-            self.result({"error": failure, "sandbox": self.progress.sandbox}, None)
+            self.result({**self.findings, "error": failure, "sandbox": self.progress.sandbox}, None)
 
     def _settle_billing(self, error: TpuctlError) -> None:
         if self.current and not error.aftermath:

@@ -1,7 +1,15 @@
 """Plain text for the terminal."""
 
 import re
+import shutil
+import sys
+import textwrap
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from tpuctl.preflight.check import Check
+
+_STATUS_WORDS = {"pass": "ok", "warning": "warn", "fail": "FAIL"}
 _ESCAPE = r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?)"
 _CONTROL = re.compile(rf"{_ESCAPE}|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -15,3 +23,19 @@ def table(rows: list[list[str]]) -> str:
     """Aligned columns that never wrap, so that grep and awk can read them."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def quoted(log: list[str]) -> list[str]:
+    return [f"  | {line[:400]}" for line in log]
+
+
+def checklist(checks: list["Check"]) -> str:
+    columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    room = max(columns - max(len(check.name) for check in checks) - len("warn    "), 40)
+    wrapper = textwrap.TextWrapper(room, break_long_words=False, break_on_hyphens=False)
+    rows = []
+    for check in checks:
+        lines = "\n".join(filter(None, [check.message, check.hint])).split("\n")
+        first, *rest = [part for line in lines for part in wrapper.wrap(line) or [""]]
+        rows += [[_STATUS_WORDS[check.status], check.name, first], *(["", "", line] for line in rest)]
+    return table(rows)

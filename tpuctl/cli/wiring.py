@@ -26,7 +26,7 @@ class Wiring:
 
         spawn = functools.partial(background.spawn, "tpuctl.cli.daemon")
         store = Store(paths.home(), lambda error: warn_once(f"{error.message} {error.hint}"))
-        self.context = Context(store, Clock(), emit, self._provider, spawn)
+        self.context = Context(store, Clock(), emit, self._provider, spawn, paths.prices_file())
         self._providers: dict[tuple[str, str], Provider] = {}
         self._sandbox: Sandbox | None = None
 
@@ -42,10 +42,14 @@ class Wiring:
         from tpuctl.recipe.loader import default_project
 
         project = project or default_project(paths.defaults_file())
-        if sandbox:
-            return Target(project or SANDBOX_PROJECT, SANDBOX_ENDPOINT, sandbox=True)
-        project = project or gcloud_config.project()
-        return Target(project, gcloud_config.tpu_endpoint()) if project else None
+        project = project or (SANDBOX_PROJECT if sandbox else gcloud_config.project())
+        return self.new_target(project, sandbox) if project else None
+
+    def new_target(self, project: str, sandbox: bool) -> Target:
+        return Target(project, SANDBOX_ENDPOINT if sandbox else gcloud_config.tpu_endpoint(), sandbox)
+
+    def endpoint_of(self, target: Target) -> str:
+        return self.sandbox.open().endpoint if target.sandbox else target.endpoint
 
     def targets(self, project: str | None, sandbox: bool) -> list[Target]:
         """That one, and those of this machine's records."""
@@ -69,5 +73,7 @@ class Wiring:
             endpoint, login = address.endpoint, credentials.with_renewable_token(address.token, ACCOUNT)
         key = (target.project, endpoint)
         if key not in self._providers:
-            self._providers[key] = TpuApi(*key, login or credentials.find_login(), self.context.clock)
+            self._providers[key] = TpuApi(
+                *key, login or credentials.find_login(), self.context.clock, serves_all=target.sandbox
+            )
         return self._providers[key]

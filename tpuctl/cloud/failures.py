@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tpuctl.cloud.provider import DeleteRefusedError
+from tpuctl.cloud.provider import ApiDisabledError, DeleteRefusedError, ZoneBarredError
 from tpuctl.errors import (
     AccessError,
     CapacityError,
@@ -90,7 +90,7 @@ def from_status(status: Mapping[str, Any], project: str) -> TpuctlError:
     if code == UNAUTHENTICATED:
         return CredentialsError(message, "Run `gcloud auth login`.")
     if code == PERMISSION_DENIED or says(r"constraints/"):
-        return AccessError(message, _access_hint(text, project))
+        return _denial(message, project)
     if says(r"Delete\w* is not supported when state"):
         return DeleteRefusedError(message)
     if code == FAILED_PRECONDITION:
@@ -99,6 +99,8 @@ def from_status(status: Mapping[str, Any], project: str) -> TpuctlError:
         return NotFoundError(message)
     if code == ALREADY_EXISTS:
         return AlreadyExistsError(message)
+    if code == INVALID_ARGUMENT and says(r"field \W*(sub)?network|no subnet"):
+        return RecipeError(message, "Set tpu.network, and a tpu.subnetwork that is in the TPU's region.")
     if code == INVALID_ARGUMENT:
         return RecipeError(message, "Check the recipe's `tpu` section and the zone.")
     if code in (DEADLINE_EXCEEDED, ABORTED, INTERNAL, UNAVAILABLE):
@@ -113,13 +115,19 @@ def of_failed_request(status: Mapping[str, Any], project: str) -> TpuctlError:
     return from_status(status, project)
 
 
-def _access_hint(text: str, project: str) -> str:
-    if "has not been used in project" in text or "it is disabled" in text:
-        return f"Run `gcloud services enable tpu.googleapis.com --project {project}`."
-    if "locations/" in text and "Permission denied on" in text:
-        return "The zone does not exist, or your organisation bars it. Try another --zone."
-    if "constraints/" in text:
-        return "A policy of your organisation forbids this. Ask its administrator."
-    if "submit requests" in text:
-        return "This project may not queue for this TPU type in this zone. Ask Google Cloud support."
-    return f"The account needs roles/tpu.admin and roles/iam.serviceAccountUser in project {project}."
+def _denial(message: str, project: str) -> AccessError:
+    if "has not been used in project" in message or "it is disabled" in message:
+        return ApiDisabledError(
+            message, f"Run `gcloud services enable tpu.googleapis.com --project {project}`."
+        )
+    if "Permission denied on 'locations/" in message:
+        return ZoneBarredError(
+            message, "The zone does not exist, or your organisation bars it. Try another --zone."
+        )
+    if "constraints/" in message:
+        return AccessError(message, "A policy of your organisation forbids this. Ask its administrator.")
+    if "submit requests" in message:
+        hint = "This project may not queue for this TPU type in this zone. Ask Google Cloud support."
+        return AccessError(message, hint)
+    hint = f"The account needs roles/tpu.admin and roles/iam.serviceAccountUser in project {project}."
+    return AccessError(message, hint)

@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Protocol
 
-from tpuctl.errors import CloudUnavailableError, TpuctlError
+from tpuctl.errors import AccessError, CloudUnavailableError, TpuctlError
 
 # Given a node's metadata, the keys to set. None removes a key.
 Changes = Callable[[Mapping[str, str]], Mapping[str, str | None]]
@@ -106,11 +106,32 @@ class DeleteRefusedError(CloudUnavailableError):
     """The resource is in a state that cannot be deleted yet."""
 
 
+class ApiDisabledError(AccessError):
+    pass
+
+
+class ZoneBarredError(AccessError):
+    """It does not exist, or a policy keeps the project out of it."""
+
+
+class Survey(Protocol):
+    """What a project offers. Each call is tried once, since a check must be quick."""
+
+    def types_in(self, zone: str) -> frozenset[str]: ...
+
+    def quota(self, tpu_type: str, capacity: str, zones: Sequence[str]) -> dict[str, int | None]:
+        """The limit in each zone, in the unit of the type's name. -1 is no limit, and None is not stated."""
+
+    def bucket_regions(self, bucket: str) -> list[str]: ...
+
+
 class Provider(Protocol):
     """Every call has a deadline and retries what may pass. Failures are `TpuctlError`s."""
 
     def account(self) -> str:
         """Who is calling."""
+
+    def survey(self) -> Survey: ...
 
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
         """Idempotent. `before_sending` runs before each transmission."""

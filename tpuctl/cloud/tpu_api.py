@@ -27,6 +27,7 @@ from tpuctl.cloud.provider import (
     TpuRequest,
     UncertainCreateError,
 )
+from tpuctl.cloud.survey import GoogleSurvey
 from tpuctl.cloud.tpu_transport import TolerantTransport
 from tpuctl.errors import CloudError, CloudUnavailableError, RateLimitError, TpuctlError
 
@@ -38,7 +39,11 @@ _REFUSAL_SECONDS = 3  # a refused delete fails its operation at once; an accepte
 
 
 class TpuApi:
-    def __init__(self, project: str, endpoint: str, login: Login, clock: Clock) -> None:
+    def __init__(
+        self, project: str, endpoint: str, login: Login, clock: Clock, serves_all: bool = False
+    ) -> None:
+        """`serves_all`: the endpoint answers for Google's other APIs too."""
+        self._serves_all = serves_all
         self._project = project
         self._endpoint = endpoint
         self._login = login
@@ -48,6 +53,9 @@ class TpuApi:
 
     def account(self) -> str:
         return account_of(self._login, may_ask_google=self._endpoint == GOOGLE_TPU_ENDPOINT)
+
+    def survey(self) -> GoogleSurvey:
+        return GoogleSurvey(self._project, self._endpoint, self._transport.session, self._serves_all)
 
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
         may_have_arrived = False
@@ -137,23 +145,19 @@ class TpuApi:
                 return Listing(resources, sorted(set(unreachable)))
 
     def _post(self, request: TpuRequest) -> Json:
-        body = tpu_wire.create_body(self._project, request)
-        parent = tpu_wire.parent(self._project, request.ref.zone)
-        if (version := tpu_wire.api_version(request)) != "v2":
-            query = {"queuedResourceId": request.ref.id, "requestId": request.request_id}
-            return self._by_hand("POST", f"{version}/{parent}/queuedResources", params=query, json=body)
+        call = tpu_wire.create_call(self._endpoint, self._project, request)
+        if tpu_wire.api_version(request) != "v2":
+            return self._by_hand(call["method"], call["url"], json=call["body"])
         message = tpu_v2.CreateQueuedResourceRequest(
-            parent=parent,
+            parent=tpu_wire.parent(self._project, request.ref.zone),
             queued_resource_id=request.ref.id,
             request_id=request.request_id,
-            queued_resource=tpu_v2.QueuedResource.from_json(json.dumps(body)),
+            queued_resource=tpu_v2.QueuedResource.from_json(json.dumps(call["body"])),
         )
         return MessageToDict(self._client.create_queued_resource(message, timeout=DEADLINE_SECONDS).operation)
 
-    def _by_hand(self, method: str, path: str, **how: Any) -> Json:
-        reply = self._transport.session.request(
-            method, f"{self._endpoint}/{path}", timeout=DEADLINE_SECONDS, **how
-        )
+    def _by_hand(self, method: str, url: str, **how: Any) -> Json:
+        reply = self._transport.session.request(method, url, timeout=DEADLINE_SECONDS, **how)
         reply.raise_for_status()
         return dict(reply.json())
 
@@ -208,7 +212,7 @@ class TpuApi:
         """The finished operation, or None. Polled by hand: the library's polling rejects new fields."""
 
         def poll() -> Json:
-            return self._by_hand("GET", f"{version}/{operation['name']}")
+            return self._by_hand("GET", f"{self._endpoint}/{version}/{operation['name']}")
 
         latest = operation
         with contextlib.suppress(TpuctlError):

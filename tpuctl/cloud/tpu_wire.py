@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 from tpuctl.cloud import failures
 from tpuctl.cloud.provider import Host, Node, Ref, Resource, ResourceState, TpuRequest
@@ -36,6 +37,12 @@ _NODE_STATES = {
 
 def parent(project: str, zone: str) -> str:
     return f"projects/{project}/locations/{zone}"
+
+
+def create_call(endpoint: str, project: str, request: TpuRequest) -> dict[str, Any]:
+    query = urlencode({"queuedResourceId": request.ref.id, "requestId": request.request_id})
+    path = f"{api_version(request)}/{parent(project, request.ref.zone)}/queuedResources"
+    return {"method": "POST", "url": f"{endpoint}/{path}?{query}", "body": create_body(project, request)}
 
 
 def create_body(project: str, request: TpuRequest) -> dict[str, Any]:

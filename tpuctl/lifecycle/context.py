@@ -19,6 +19,7 @@ class Context:
     cloud: Callable[[Target], Provider]
     # Starts a helper process: its arguments, its log, descriptors to pass and variables to hide.
     spawn: Callable[[Sequence[str], Path, Sequence[int], Sequence[str]], Process]
+    prices_file: Path | None = None  # the user's own
 
     def say(self, text: str) -> None:
         self.emit(Notice(text))

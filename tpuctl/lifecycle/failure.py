@@ -4,7 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from tpuctl.errors import CapacityError, HangupError, InterruptError, StateError, TpuctlError, as_error
+from tpuctl.errors import (
+    CapacityError,
+    FlagsRefusedError,
+    HangupError,
+    InterruptError,
+    StateError,
+    TpuctlError,
+    as_error,
+)
 from tpuctl.lifecycle import down, logs
 from tpuctl.lifecycle.deployment import Deployment, billing
 
@@ -24,7 +32,7 @@ def cleaning_up(deployment: Deployment, policy: Policy) -> Iterator[None]:
             _clean_up(deployment, error, policy)
         except TpuctlError as teardown:  # what may be billing matters more than why `up` failed
             teardown.message = f"{error.message}\n{teardown.message}"
-            teardown.log = error.log
+            teardown.log, teardown.cause = error.log, error.cause
             raise
         raise error from error.__cause__
 
@@ -35,7 +43,7 @@ def _clean_up(deployment: Deployment, error: TpuctlError, policy: Policy) -> Non
         return
     interrupted, lost = isinstance(error, InterruptError), error.billing is False
     with contextlib.suppress(TpuctlError):
-        if not interrupted and not lost and record.hosts:
+        if record.hosts and not (interrupted or lost or isinstance(error, FlagsRefusedError)):
             deployment.note_state("failed")
     if any(attempt.was_ready for attempt in record.contenders):  # it has been of use: never deleted unasked
         return

@@ -77,7 +77,7 @@ def _replace(deployment: Deployment) -> None:
 def _plan(deployment: Deployment) -> Plan:
     """The secrets come from this process's environment, which it has from the `up` that started it."""
     record = deployment.record
-    return make_plan(deployment.context, reload(record.recipe), reload(record.effective), record)
+    return make_plan(reload(record.recipe), reload(record.effective), record)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from tpuctl.agent.protocol import Json, ServerSpec, StepSpec, Surroundings, fingerprint
 from tpuctl.engines import vllm
 from tpuctl.engines.registry import ENGINES
+from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.plan import Plan, model_pin
-from tpuctl.preflight import sizing
+from tpuctl.preflight.model_facts import ModelFacts, read_facts
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
@@ -16,6 +17,7 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
 
 Results = Mapping[str, Json]  # by step name
+FLAGS_STEP = "flags"
 
 
 def task_name(server: Server) -> str:
@@ -25,6 +27,10 @@ def task_name(server: Server) -> str:
 
 def weights_step(server: Server) -> str:
     return f"weights-{fingerprint(server.model, server.revision)[:8]}"
+
+
+def weights_format(server: Server) -> str:
+    return "mistral" if server.args.get("load-format") == "mistral" else "auto"
 
 
 def surroundings(recipe: Recipe) -> Surroundings:
@@ -76,14 +82,18 @@ def steps(plan: Plan) -> list[StepSpec]:
     if install.setup.runtime:
         script = {"script": install.setup.runtime}
         add("setup-runtime", "runtime_script", script, {}, ["files", "install", "packages"], [])
+    runtime = ["install", "packages", "setup-runtime"]
+    if plan.asks_the_parser and (asked := [server for server in plan.recipe.serve if not server.launcher]):
+        lines = [ENGINES[server.engine].command(server, server.model, {}) for server in asked]
+        add(FLAGS_STEP, "flags", {"command_lines": lines}, {}, runtime, [])
     if install.check_devices:
         shape = accelerators.lookup(plan.recipe.tpu.type)
         count = {"count": shape and shape.devices_per_host}
-        add("devices", "devices", count, {}, ["install", "packages", "setup-runtime"], [])
+        add("devices", "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
     for server in plan.recipe.serve:
         if server.from_hub:
-            load_format = "mistral" if server.args.get("load-format") == "mistral" else "auto"
-            wanted = {"repo": server.model, "revision": server.revision, "format": load_format}
+            wanted = {"repo": server.model, "revision": server.revision, "format": weights_format(server)}
+            wanted |= {"into": server.download_dir} if server.download_dir else {}
             pinned = plan.pins.get(*model_pin(server)) or {}
             add(weights_step(server), "hub_weights", wanted, {**pinned, "endpoint": plan.hub}, [], first)
         else:
@@ -95,13 +105,15 @@ def pin_results(plan: Plan, results: Results) -> None:
     """Keep what the VM resolved, so that a later TPU gets the same."""
     install, installed = plan.recipe.install, results.get("install", {})
     if install.method == "docker":
-        plan.pins.keep("image", _image(plan), installed.get("digest"))
+        plan.pins.keep("image", defaults.image(install, plan.pins), installed.get("digest"))
     if install.method == "source":
         plan.pins.keep("sources", _sources(install), installed.get("commits"))
     for server in plan.recipe.serve:
         if commit := results.get(weights_step(server), {}).get("commit"):
             known = plan.pins.get(*model_pin(server)) or {"needs_token": None}
             plan.pins.replace(*model_pin(server), {**known, "commit": commit})  # what the VM has is the truth
+            if facts := _facts_on_the_vm(results[weights_step(server)]):
+                plan.facts.setdefault(plan.version_of(server), facts)
 
 
 def server_spec(plan: Plan, server: Server, root: str, results: Results) -> ServerSpec:
@@ -119,9 +131,15 @@ def server_spec(plan: Plan, server: Server, root: str, results: Results) -> Serv
         "metrics": {"gauges": list(engine.idle_gauges), "counters": list(engine.work_counters)},
         "phases": [list(phase) for phase in engine.phases],
         "uses": [name for name in affecting if name in results],
-        # The files of a snapshot in a Hub cache are links into the folder above it.
-        "paths": [] if server.from_hub else [server.model.partition("/snapshots/")[0].rstrip("/")],
+        "paths": _outside_paths(server, weights["path"]),
     }
+
+
+def _outside_paths(server: Server, weights: str) -> list[str]:
+    if server.from_hub:
+        return [weights] if server.download_dir else []
+    # The files of a snapshot in a Hub cache are links into the folder above it.
+    return [server.model.partition("/snapshots/")[0].rstrip("/")]
 
 
 def _installer(plan: Plan) -> tuple[Json, Json]:
@@ -129,22 +147,14 @@ def _installer(plan: Plan) -> tuple[Json, Json]:
     if install.method == "none":
         return {}, {}
     if install.method == "docker":
-        return {"image": _image(plan)}, {"digest": plan.pins.get("image", _image(plan))}
+        return {"image": defaults.image(install, plan.pins)}, {
+            "digest": plan.pins.get("image", defaults.image(install, plan.pins))
+        }
     python = install.python or plan.pins.keep("python", None, vllm.PYTHON)
     if install.method == "source":
         sources = _sources(install)
         return {"python": python, "sources": sources}, {"commits": plan.pins.get("sources", sources)}
-    version = install.version or plan.pins.keep("version", "pip", vllm.PINNED_VERSION)
-    return {"python": python, "requirement": f"vllm-tpu=={version}"}, {}
-
-
-def _image(plan: Plan) -> str:
-    install = plan.recipe.install
-    if install.image:
-        return install.image
-    return (
-        f"{vllm.IMAGE}:v{install.version or plan.pins.keep('version', 'docker', vllm.PINNED_IMAGE_VERSION)}"
-    )
+    return {"python": python, "requirement": f"vllm-tpu=={defaults.version(install, plan.pins)}"}, {}
 
 
 def _sources(install: Install) -> list[Json]:
@@ -163,16 +173,9 @@ def _installs_uploads(install: Install) -> bool:
 
 
 def _default_args(plan: Plan, server: Server, results: Results) -> Args:
-    weights = results[weights_step(server)]
-    shape = accelerators.lookup(plan.recipe.tpu.type)
-    devices = shape.devices_per_host if shape else len(results.get("devices", {}).get("devices", [None]))
-    defaults = sizing.default_args(
-        server.args,
-        sizing.ModelShape.from_config(weights["config"]),
-        weights["weight_bytes"],
-        devices,
-        shape.family.hbm_gib if shape else None,
-    )
-    inputs = [weights["path"], plan.recipe.tpu.type, [server.args.get(name) for name in sizing.DEPENDS_ON]]
-    pinned: Args = plan.pins.keep(f"args:{server.served_name}", inputs, defaults)
-    return pinned
+    facts = plan.facts_of(server) or _facts_on_the_vm(results[weights_step(server)])
+    return defaults.server_args(plan, server, facts, len(results.get("devices", {}).get("devices", [None])))
+
+
+def _facts_on_the_vm(weights: Json) -> ModelFacts | None:
+    return read_facts(weights["config"], None, weights["weight_bytes"])

@@ -1,7 +1,6 @@
 """Reading the logs that are on the VM."""
 
 import contextlib
-import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,9 +11,7 @@ from tpuctl.errors import TpuctlError, UsageError
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.vm import Vm
 
-_EXCERPT_LINES = 25
-_SAVED_LINES = 5000
-_PREFIX = re.compile(r"(\(\w+ pid=\d+\) )?([A-Z]+ [\d-]+ [\d:]+ \[[^]]+\] )?")
+SAVED_LINES = 5000
 
 
 @dataclass(frozen=True)
@@ -72,25 +69,6 @@ def read(vm: Vm, source: LogSource, tail: int | None, follow: bool = False) -> I
         answer.process.close()
 
 
-def with_excerpt(error: TpuctlError, vm: Vm, source: LogSource) -> TpuctlError:
-    with contextlib.suppress(TpuctlError):
-        error.log = excerpt(list(read(vm, source, _SAVED_LINES)))
-    return error
-
-
-def excerpt(lines: list[str]) -> list[str]:
-    """The end of a log, without traceback frames: they push vLLM's real error far from the end."""
-    kept, in_frames = [], False
-    for line in lines:
-        text = _PREFIX.sub("", line, count=1)
-        in_frames = text.startswith(("Traceback (most recent", '  File "')) or (
-            in_frames and text.startswith("  ")
-        )
-        if text.strip() and not in_frames:
-            kept.append(line)
-    return kept[-_EXCERPT_LINES:]
-
-
 def save(deployment: Deployment, seconds: float) -> Path | None:
     """Keep the logs on this machine, as far as that is possible in the time."""
     folder = deployment.folder / "logs"
@@ -99,7 +77,7 @@ def save(deployment: Deployment, seconds: float) -> Path | None:
     def fetch() -> None:
         with contextlib.suppress(TpuctlError, OSError):
             for source in sources(vm.call("status", timeout=seconds)):
-                text = "".join(f"{line}\n" for line in read(vm, source, _SAVED_LINES))
+                text = "".join(f"{line}\n" for line in read(vm, source, SAVED_LINES))
                 folder.mkdir(exist_ok=True)
                 (folder / f"{source.label}.log").write_text(text, encoding="utf-8")
 

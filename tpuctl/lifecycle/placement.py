@@ -18,10 +18,7 @@ def place(recipe: Recipe, existing: Record | None, sandbox: bool) -> Recipe:
     project = tpu.project or (existing and existing.project)
     project = project or (SANDBOX_PROJECT if sandbox else gcloud_config.project())
     if not project:
-        raise UsageError(
-            "No Google Cloud project is set.",
-            "Pass --project, or run `gcloud config set project PROJECT`. To try without one: --sandbox",
-        )
+        raise no_project()
     configured = None if sandbox else gcloud_config.setting("compute", "zone")
     zones = (
         tpu.zones or kept.get("zones") or ([configured] if configured else shape and [shape.family.zones[0]])
@@ -31,3 +28,10 @@ def place(recipe: Recipe, existing: Record | None, sandbox: bool) -> Recipe:
         raise RecipeError(f"tpuctl has no defaults for {tpu.type}.", "Set tpu.zone and tpu.runtime_version.")
     placed = tpu.model_copy(update={"project": project, "zones": zones, "runtime_version": runtime})
     return recipe.model_copy(update={"tpu": placed})
+
+
+def no_project() -> UsageError:
+    return UsageError(
+        "No Google Cloud project is set.",
+        "Pass --project, or run `gcloud config set project PROJECT`. To try without one: --sandbox",
+    )

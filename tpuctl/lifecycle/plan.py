@@ -1,5 +1,6 @@
 """Everything that is settled before a TPU is requested."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterator
@@ -7,9 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpuctl.errors import ModelAccessError, RecipeError
-from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.pins import Pins
-from tpuctl.preflight.model_access import check_access, find_token, hub_endpoint
+from tpuctl.preflight import model_access
+from tpuctl.preflight.check import Check, Started
+from tpuctl.preflight.known_models import known_facts
+from tpuctl.preflight.model_access import find_token, hub_endpoint
+from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
@@ -23,10 +27,20 @@ class Plan:
     recipe: Recipe  # what runs
     pins: Pins
     hub: str
+    before: Record | None  # as it was when the plan was made
     secret_names: list[str] = field(default_factory=list)
     secret_values: dict[str, str] = field(default_factory=dict, repr=False)
     upload_digests: list[str] = field(default_factory=list)
     needs_token: list[str] = field(default_factory=list)  # models
+    facts: dict[str, ModelFacts] = field(default_factory=dict)  # by `version_of`
+    access: list[Check] = field(default_factory=list)
+    asks_the_parser: bool = False  # before a running server is stopped
+
+    def version_of(self, server: Server) -> str:
+        return f"{server.model}@{(self.pins.get(*model_pin(server)) or {}).get('commit')}"
+
+    def facts_of(self, server: Server) -> ModelFacts | None:
+        return self.facts.get(self.version_of(server)) or known_facts(server.model)
 
     @property
     def can_set_up_a_new_tpu(self) -> bool:
@@ -46,15 +60,40 @@ def model_pin(server: Server) -> tuple[str, list[str | None]]:
     return f"model:{server.model}", [server.model, server.revision]
 
 
-def make_plan(
-    context: Context, requested: Recipe, recipe: Recipe, existing: Record | None, vm_has_secrets: bool = False
+def look_up_models(
+    requested: Recipe, recipe: Recipe, existing: Record | None, has_tpu: bool = False, hub: str | None = None
 ) -> Plan:
-    hub = recipe.env.get("HF_ENDPOINT") or hub_endpoint()
-    plan = Plan(requested, recipe, Pins(existing.pins if existing else {}), hub.rstrip("/"))
+    """The start of a plan, which is all that the checks need."""
+    hub = hub or recipe.env.get("HF_ENDPOINT") or hub_endpoint()
+    plan = Plan(requested, recipe, Pins(existing.pins if existing else {}), hub.rstrip("/"), existing)
+    for server in recipe.serve:
+        if not server.from_hub:
+            continue
+        if existing and (recorded := existing.model_facts.get(plan.version_of(server))):
+            plan.facts[plan.version_of(server)] = recorded
+        if not (has_tpu and plan.pins.get(*model_pin(server))):  # else the VM has what it needs
+            _ask_the_hub(plan, server)
+    return plan
+
+
+def make_plan(
+    requested: Recipe,
+    recipe: Recipe,
+    existing: Record | None,
+    has_tpu: bool = False,
+    vm_has_secrets: bool = False,
+) -> Plan:
+    plan = look_up_models(requested, recipe, existing, has_tpu)
     plan.upload_digests = _upload_digests(recipe, existing)
     _read_secrets(plan, existing.effective["secrets"] if existing and vm_has_secrets else [])
-    may_need_token = [_check_model(context, plan, server) for server in recipe.serve if server.from_hub]
-    if any(may_need_token) or HF_TOKEN in recipe.secrets:
+    # None where the Hub could not be asked: the VM may need the token then.
+    needs = {
+        server.model: (plan.pins.get(*model_pin(server)) or {}).get("needs_token")
+        for server in recipe.serve
+        if server.from_hub
+    }
+    plan.needs_token = [model for model, needed in needs.items() if needed]
+    if HF_TOKEN in recipe.secrets or any(needed is not False for needed in needs.values()):
         plan.secret_names.append(HF_TOKEN)
         if token := find_token():
             plan.secret_values[HF_TOKEN] = token
@@ -77,20 +116,18 @@ def _read_secrets(plan: Plan, on_the_vm: list[str]) -> None:
         )
 
 
-def _check_model(context: Context, plan: Plan, server: Server) -> bool:
-    """Whether the VM may need the token: also when the Hub could not be asked."""
-    model = plan.pins.get(*model_pin(server))
-    if model is None:
-        access = check_access(server.model, server.revision, find_token(), plan.hub)
-        if access.warning:
-            context.warn(access.warning)
-        if access.commit:
-            model = plan.pins.keep(
-                *model_pin(server), {"commit": access.commit, "needs_token": access.needs_token}
-            )
-    if model and model["needs_token"]:
-        plan.needs_token.append(server.model)
-    return not model or model["needs_token"] is not False
+def _ask_the_hub(plan: Plan, server: Server) -> None:
+    revision = (plan.pins.get(*model_pin(server)) or {}).get("commit") or server.revision
+    token = find_token()
+    ask = functools.partial(model_access.check_access, server.model, revision, token, plan.hub)
+    access = Started(ask, model_access.SECONDS).result() or model_access.could_not_check(
+        server.model, "no answer", token
+    )
+    plan.access.append(access.check)
+    if access.commit:
+        plan.pins.keep(*model_pin(server), {"commit": access.commit, "needs_token": access.needs_token})
+    if access.facts:
+        plan.facts[plan.version_of(server)] = access.facts
 
 
 def _upload_digests(recipe: Recipe, existing: Record | None) -> list[str]:

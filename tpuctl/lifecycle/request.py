@@ -15,14 +15,14 @@ from tpuctl.state.record import Attempt, Record
 
 
 def new_attempt(record: Record, recipe: Recipe, zone: str, capacity: str, valid_for: int) -> Attempt:
-    assert record.search
+    started_at = record.search.started_at if record.search else record.created_at
     return Attempt(
         zone=zone,
         capacity=capacity,
         resource_id=labels.next_resource_id(record),
         request_id=str(uuid.uuid4()),
         valid_for=valid_for,
-        run_duration=limits.run_duration(record, recipe, capacity, record.search.started_at),
+        run_duration=limits.run_duration(record, recipe, capacity, started_at),
     )
 
 

@@ -3,11 +3,10 @@
 import json
 
 from tpuctl.agent.protocol import Json, ServerSpec, TaskState
-from tpuctl.clock import span
 from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ServerError, TpuctlError
 from tpuctl.events import Step, step
-from tpuctl.lifecycle import host_plan, logs
+from tpuctl.lifecycle import explain, host_plan
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
@@ -34,7 +33,7 @@ class Serving:
         servers = self._plan.recipe.serve
         self._specs = [host_plan.server_spec(self._plan, server, root, results) for server in servers]
         with self._deployment.edit() as record:
-            record.pins = self._plan.pins.current
+            record.pins, record.model_facts = self._plan.pins.current, self._plan.facts
             verified = {server.task: server.verified_run for server in record.servers}
             record.servers = [
                 ServerRecord(
@@ -51,8 +50,8 @@ class Serving:
             try:
                 self._await_ready(server, recorded)
             except ServerError as error:
-                logs.with_excerpt(error, self._head, LogSource("servers", recorded.task))
-                raise
+                source = LogSource("servers", recorded.task)
+                raise explain.explained(error, self._deployment.record, self._head, source) from None
 
     def _start(self, restart: bool) -> list[str]:
         started: list[str] = self._head.call("serve", {"servers": self._specs, "restart": restart})["started"]
@@ -90,10 +89,7 @@ class Serving:
                     raise ServerError("The server keeps being killed on the VM.")
                 self._start(restart=hung)
             line.progress(state.get("detail", "starting"))
-        raise ServerError(
-            f"The server was not ready within {span(self._plan.recipe.limits.ready)}.",
-            "Raise limits.ready: a first compile can take an hour.",
-        )
+        raise explain.not_ready(state, self._plan.recipe.limits.ready)
 
     def _fix_hint(self) -> str:
         return "Mend the recipe. On a TPU that is kept, `tpuctl restart --set KEY=VALUE` tries a change."

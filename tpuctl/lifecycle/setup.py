@@ -6,7 +6,7 @@ from tpuctl.agent.protocol import Json, StepSpec, TaskState
 from tpuctl.clock import span
 from tpuctl.errors import InstallError
 from tpuctl.events import StepEvent, StepStatus
-from tpuctl.lifecycle import host_plan, logs
+from tpuctl.lifecycle import explain, host_plan
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
@@ -18,7 +18,7 @@ from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Record
 
 FROZEN_FILE = "requirements.txt"
-APPLIED_FIELDS = ("recipe", "effective", "pins", "servers", "upload_digests", "booted_at")
+APPLIED_FIELDS = ("recipe", "effective", "pins", "model_facts", "servers", "upload_digests", "booted_at")
 _RESUMES = 3
 _TITLES = {"setup-host": "Host setup", "setup-runtime": "Runtime setup"}
 
@@ -41,9 +41,9 @@ def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) ->
         results = {name: hosts[0]["result"] for name, hosts in states.items() if hosts[0]["status"] == "done"}
         host_plan.pin_results(plan, results)
         with deployment.edit() as record:
-            record.pins = plan.pins.with_recorded()
+            record.pins, record.model_facts = plan.pins.with_recorded(), {**record.model_facts, **plan.facts}
         _report(deployment, states, started)
-        _raise_first_failure(fleet, states)
+        _raise_first_failure(deployment, fleet, states)
         unfinished = {state["status"] for hosts in states.values() for state in hosts} - {"done"}
         if not unfinished:
             _wrap_up(deployment, plan, fleet.head, results, started)
@@ -99,15 +99,18 @@ def _report(deployment: Deployment, states: dict[str, list[TaskState]], started:
             started.add(name)  # perhaps by an earlier command
         else:
             continue
+        if name == host_plan.FLAGS_STEP and not detail and status != "failed":  # it had nothing to ask
+            continue
         title = _TITLES.get(name) or LogSource("steps", name).label.capitalize()
         deployment.context.emit(StepEvent(title, status, detail))
 
 
-def _raise_first_failure(fleet: Fleet, states: dict[str, list[TaskState]]) -> None:
+def _raise_first_failure(deployment: Deployment, fleet: Fleet, states: dict[str, list[TaskState]]) -> None:
     def check(vm: Vm) -> None:
         for name, hosts in states.items():
             if hosts[vm.worker]["status"] == "failed":
-                raise logs.with_excerpt(error_from(hosts[vm.worker]["error"]), vm, LogSource("steps", name))
+                error = error_from(hosts[vm.worker]["error"])
+                raise explain.explained(error, deployment.record, vm, LogSource("steps", name))
 
     fleet.each(check)
 

@@ -7,18 +7,22 @@ from typing import Any
 from tpuctl.agent.protocol import Json
 from tpuctl.clock import rfc3339
 from tpuctl.cloud.provider import Resource, ResourceState
-from tpuctl.errors import ServerError, TpuctlError
-from tpuctl.lifecycle import down, limits, tunnel
+from tpuctl.diagnosis.reading import Diagnosis
+from tpuctl.errors import ServerError, TpuctlError, UsageError
+from tpuctl.lifecycle import down, explain, limits, tunnel
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.helpers import Helper, is_in_hand
 from tpuctl.lifecycle.logs import LogSource
 from tpuctl.lifecycle.serve import confirm_ready
 from tpuctl.lifecycle.up import why_not_recreate
-from tpuctl.lifecycle.vm import Fleet
+from tpuctl.lifecycle.vm import Fleet, Vm
+from tpuctl.preflight.prices import Prices
+from tpuctl.ssh.agent_client import error_from
 from tpuctl.state.files import is_held
 from tpuctl.state.record import Record, State
 
 _SSH_SECONDS = 10
+_HUNG = "It runs, but no longer answers its health check."
 _STATES: dict[ResourceState, State] = {
     ResourceState.QUEUED: "queued",
     ResourceState.PROVISIONING: "provisioning",
@@ -52,6 +56,9 @@ class Summary:
     healthy: bool | None = None
     idle_seconds: int | None = None
     tunnel: str | None = None
+    diagnosis: dict[str, Any] | None = None
+    cost: dict[str, Any] | None = None
+    disk: dict[str, int] | None = None
     resolved: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
@@ -100,7 +107,7 @@ def status(deployment: Deployment) -> Summary:
                 down.down(deployment, wait=False, timeout=0)  # only the record is left of a `down --async`
             state = deployment.record.state
         return summarise(deployment, state, _cloud_detail(deployment, resource))
-    report = None
+    report = diagnosis = None
     with Fleet(deployment, timeout=_SSH_SECONDS) as fleet:
         working = is_held(deployment.lock_file)
         try:
@@ -108,8 +115,11 @@ def status(deployment: Deployment) -> Summary:
             if not working:
                 confirm_ready(deployment, fleet.head, report)
             state, detail = _vm_state(deployment.record, report, working)
+            diagnosis = _diagnosis(deployment.record, fleet.head, report)
         except ServerError as error:
             state, detail = "failed", f"server: {error.message}"
+            source = LogSource("servers", deployment.record.servers[0].task)
+            diagnosis = explain.diagnosis(error, deployment.record, fleet.head, source)
         except TpuctlError as error:
             state, detail = "starting" if working else "unknown", f"The TPU is ACTIVE. {error.message}"
     if not working and state != "unknown":
@@ -119,6 +129,12 @@ def status(deployment: Deployment) -> Summary:
         record.enforced_by = limits.enforced_by(resource.node, report["watchdog"] if report else None)
     summary = summarise(deployment, state, detail)
     summary.expires_at = rfc3339(limits.expires_at(resource.node))
+    summary.cost, summary.disk = _cost(deployment, resource), report["disk"] if report else None
+    if diagnosis:
+        summary.diagnosis = diagnosis.to_json()
+        summary.detail = (
+            diagnosis.message.replace("\n", " ") if diagnosis.cause and state == "failed" else detail
+        )
     if report and report["servers"]:
         summary.healthy = all(server["healthy"] for server in report["servers"].values())
     if report and (idle := report["watchdog"].get("idle_seconds")) is not None:
@@ -170,6 +186,42 @@ def _cloud_detail(deployment: Deployment, resource: Resource | None) -> str | No
     return " ".join(filter(None, [what, record.last_error, "Run `tpuctl up` for a new one."]))
 
 
+def _cost(deployment: Deployment, resource: Resource) -> dict[str, Any]:
+    """From its first boot, at the present TPU's price."""
+    record, context = deployment.record, deployment.context
+    hourly = 0.0 if record.sandbox else None
+    if record.current and not record.sandbox:
+        try:
+            hourly = Prices(context.prices_file).per_hour(
+                record.accelerator, record.current.zone, record.current.capacity
+            )
+        except UsageError as error:
+            context.warn(error.message)
+    since = record.booted_at or (resource.node and resource.node.created_at)
+    hours = max((context.clock.now() - since).total_seconds(), 0) / 3600 if since else None
+    so_far = None if hourly is None or hours is None else round(hourly * hours, 2)
+    return {"currency": "USD", "per_hour": hourly, "so_far": so_far}
+
+
+def _is_hung(record: Record, task: Json) -> bool:
+    answered = task.get("run") in [server.verified_run for server in record.servers]
+    return answered and task["status"] == "running" and not (task["healthy"] or task.get("recovering"))
+
+
+def _diagnosis(record: Record, head: Vm, report: Json) -> Diagnosis | None:
+    for group in ("steps", "servers"):
+        for name, task in report[group].items():
+            source = LogSource(group, name)
+            if task["status"] == "failed":
+                return explain.diagnosis(error_from(task["error"]), record, head, source)
+            if _is_hung(record, task):
+                return explain.diagnosis(explain.hung(_HUNG), record, head, source)
+            if task["status"] == "running" and task.get("crashes"):
+                crash = ServerError("The server crashed, and was started again.")
+                return explain.diagnosis(crash, record, head, source, crashed=True)
+    return None
+
+
 def _vm_state(record: Record, report: Json, working: bool) -> tuple[State, str | None]:
     tasks = [
         (LogSource(group, name).label, task)
@@ -184,8 +236,8 @@ def _vm_state(record: Record, report: Json, working: bool) -> tuple[State, str |
         if task["status"] == "lost":
             return "failed", f"{label}: it ended without a word, as after a reboot. `tpuctl up` repairs that."
         if task["status"] == "running" and not (task.get("healthy") and task["run"] in verified):
-            if task["run"] in verified and not task.get("recovering"):
-                return "failed", "server: it runs, but no longer answers its health check."
+            if _is_hung(record, task):
+                return "failed", f"server: {_HUNG}"
             return "starting", f"{label}: {task.get('detail') or 'running'}"
     servers = report["servers"].values()
     if not working and any(server["status"] == "stopped" for server in servers):

@@ -9,6 +9,7 @@ from tpuctl.errors import (
     AccessError,
     CloudError,
     CredentialsError,
+    FlagsRefusedError,
     PreemptedError,
     RecipeError,
     ServerError,
@@ -22,6 +23,7 @@ from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.failure import Policy, cleaning_up
 from tpuctl.lifecycle.helpers import Helper
+from tpuctl.lifecycle.host_plan import FLAGS_STEP
 from tpuctl.lifecycle.plan import Plan
 from tpuctl.lifecycle.serve import Serving, confirm_ready
 from tpuctl.lifecycle.setup import applied, set_up
@@ -36,12 +38,19 @@ _SHAPE = ("tpu.", "ssh.user")
 
 def new_deployment(context: Context, plan: Plan, target: Target) -> Deployment:
     plan.require_token()
+    record = new_record(context, plan, target, secrets.token_hex(4), context.cloud(target).account())
+    _point_out_namesakes(context, record)
+    context.store.add(record)
+    return Deployment(context, record)
+
+
+def new_record(context: Context, plan: Plan, target: Target, deployment_id: str, account: str) -> Record:
     recipe = plan.recipe
-    record = Record(
-        id=secrets.token_hex(4),
+    return Record(
+        id=deployment_id,
         name=recipe.name,
         created_at=context.clock.now(),
-        owner=labels.owner_of(context.cloud(target).account()),
+        owner=labels.owner_of(account),
         project=target.project,
         endpoint=target.endpoint,
         sandbox=target.sandbox,
@@ -50,9 +59,6 @@ def new_deployment(context: Context, plan: Plan, target: Target) -> Deployment:
         recipe=plan.requested.to_json(),
         effective=recipe.to_json(),
     )
-    _point_out_namesakes(context, record)
-    context.store.add(record)
-    return Deployment(context, record)
 
 
 def up(
@@ -79,7 +85,7 @@ def up(
 def restart(deployment: Deployment, plan: Plan) -> None:
     """Apply the plan to the TPU that is there, and start the server anew even if nothing changed."""
     with deployment.exclusive():
-        _require_it_can_change(deployment, plan)
+        require_it_can_change(deployment.context, deployment.record, plan)
         deployment.require_tpu()
         with cleaning_up(deployment, "keep"):
             _adopt(deployment, plan)
@@ -118,11 +124,29 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
         limits.arm(deployment, plan.recipe, fleet)
         deadline = context.clock.monotonic() + plan.recipe.limits.ready
         before = applied(deployment.record)
-        root, results = set_up(deployment, plan, fleet, deadline)
+        try:
+            root, results = set_up(deployment, plan, fleet, deadline)
+        except FlagsRefusedError:
+            _keep_the_servers(deployment, plan, fleet)
+            raise
         Serving(deployment, plan, fleet.head, deadline).converge(root, results, restart)
         if (after := applied(deployment.record)) != before:
             fleet.head.call("remember", {"recipe": after})
     deployment.note_state("ready")
+
+
+def _keep_the_servers(deployment: Deployment, plan: Plan, fleet: Fleet) -> None:
+    """They still run as before, so the record says so, and a plain `restart` does not repeat the mistake."""
+    assert plan.before
+    with deployment.edit() as record:
+        record.recipe["serve"] = plan.before.recipe["serve"]
+        record.effective["serve"] = plan.before.effective["serve"]
+        record.pins |= {
+            key: pin for key, pin in plan.before.pins.items() if key.startswith(("model:", "args:"))
+        }
+    deployment.note_state(plan.before.state)
+    fleet.head.call("remember", {"recipe": applied(deployment.record)})
+    fleet.each(lambda vm: vm.call("forget_step", {"name": FLAGS_STEP}))
 
 
 def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None:
@@ -134,7 +158,7 @@ def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None
         _is_alive(resource) if resource else attempt.outcome == "pending" for attempt, resource in seen
     )
     if alive or plan.recipe.tpu.project != record.project:
-        _require_it_can_change(deployment, plan)
+        require_it_can_change(deployment.context, deployment.record, plan)
         return
     preempted = bool(found and found.state is ResourceState.PREEMPTED)
     if recovering and not preempted:
@@ -155,6 +179,12 @@ def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None
     _give_up_tpu(deployment, recreating=recovering)
     if record.ready_at:  # again, since that may have taken minutes
         _require_no_successor(deployment)
+
+
+def has_tpu(context: Context, record: Record | None) -> bool:
+    """Or a live request for one. By the cloud's word, since a TPU may have ended with nobody watching."""
+    found = (context.cloud(record.target).get(attempt.ref) for attempt in record.contenders) if record else ()
+    return any(resource and _is_alive(resource) for resource in found)
 
 
 def _is_alive(resource: Resource) -> bool:
@@ -184,8 +214,8 @@ def _require_no_successor(deployment: Deployment) -> None:
                 )
 
 
-def _require_it_can_change(deployment: Deployment, plan: Plan) -> None:
-    record, tpu = deployment.record, plan.recipe.tpu
+def require_it_can_change(context: Context, record: Record, plan: Plan) -> None:
+    tpu = plan.recipe.tpu
     # The zones and kinds of capacity may change, as long as they still allow what is there.
     free = ["tpu.race", "tpu.on_preempt"]
     free += ["tpu.zones"] if all(attempt.zone in tpu.zones for attempt in record.contenders) else []
@@ -201,7 +231,7 @@ def _require_it_can_change(deployment: Deployment, plan: Plan) -> None:
             f"{record.name} already has a TPU, and these cannot change on one that exists:{listed}",
             f"Nothing was changed. Use --name for a second TPU, or `tpuctl down {record.name}` first.",
         )
-    limits.require_reachable_deadline(record, plan.recipe, deployment.context.clock.now())
+    limits.require_reachable_deadline(record, plan.recipe, context.clock.now())
 
 
 def _adopt(deployment: Deployment, plan: Plan) -> None:
@@ -216,6 +246,7 @@ def _adopt(deployment: Deployment, plan: Plan) -> None:
         record.recipe, record.effective = plan.requested.to_json(), plan.recipe.to_json()
         record.accelerator, record.ssh_user = plan.recipe.tpu.type, plan.recipe.ssh.user
         record.pins, record.upload_digests = plan.pins.with_recorded(), plan.upload_digests
+        record.model_facts |= plan.facts
         record.last_error = None
 
 

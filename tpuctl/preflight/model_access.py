@@ -1,18 +1,24 @@
-"""Asking the Hub, from the user's machine, whether a model can be had and at which commit."""
+"""Asking the Hub, from the user's machine, whether a model can be had, at which commit, and its shape."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tpuctl.errors import ModelAccessError, RecipeError
+from tpuctl.preflight.check import Check
+from tpuctl.preflight.known_models import is_known_to_be_gated
+from tpuctl.preflight.model_facts import ModelFacts, read_facts
 
-_SECONDS = 15
+SECONDS = 10
+_LOGIN = "Export HF_TOKEN, or run `hf auth login`."
 
 
 @dataclass(frozen=True)
 class Access:
+    check: Check
     commit: str | None = None
     needs_token: bool = False
-    warning: str | None = None
+    facts: ModelFacts | None = None
 
 
 def hub_endpoint() -> str:
@@ -28,46 +34,114 @@ def find_token() -> str | None:
     return get_token()
 
 
+def could_not_check(repo: str, reason: str, token: str | None) -> Access:
+    hint = "It is known to be gated: export HF_TOKEN or run `hf auth login`."
+    message = f"{repo} on the Hub ({reason}). The VM will try."
+    return Access(
+        Check.not_made("access", message, hint if is_known_to_be_gated(repo) and not token else None)
+    )
+
+
 def check_access(repo: str, revision: str | None, token: str | None, endpoint: str) -> Access:
-    """Raises only where the Hub refuses plainly. Not being able to ask is a warning."""
-    from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_url
+    """It fails only where the Hub refuses plainly."""
+    from huggingface_hub import errors
 
     page = f"{endpoint}/{repo}"
     try:
-        info = HfApi(endpoint=endpoint).model_info(
-            repo, revision=revision, timeout=_SECONDS, token=token or False
-        )
-        restricted = bool(info.gated or info.private)
-        if restricted:  # a gated model's description is public, so only a file proves access
-            url = hf_hub_url(repo, "config.json", revision=info.sha, endpoint=endpoint)
-            try:
-                get_hf_file_metadata(url, token=token or False, timeout=_SECONDS)
-            except errors.EntryNotFoundError:
-                return Access(info.sha, needs_token=True)
-        return Access(info.sha, restricted)
+        return _read(repo, revision, token, endpoint)
     except errors.RevisionNotFoundError:
-        raise RecipeError(f"{repo} has no revision {revision}.", f"Choose one at {page}/commits.") from None
+        message = f"{repo} has no revision {revision}."
+        return Access(Check("access", "fail", message, f"Choose one at {page}/commits.", RecipeError))
     except errors.HfHubHTTPError as error:
         if token and error.response.status_code == 401:
             return _without_token(repo, revision, endpoint)
         if isinstance(error, errors.GatedRepoError):
             lack = "your HF_TOKEN has no access to it" if token else "there is no HF_TOKEN"
             hint = f"Accept its licence at {page}, then export HF_TOKEN or run `hf auth login`."
-            raise ModelAccessError(f"{repo} is gated, and {lack}.", hint) from None
+            return _refused(f"{repo} is gated, and {lack}.", hint)
         if isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 401:
             hint = "Check serve.model. A private model needs an HF_TOKEN that can read it."
-            raise ModelAccessError(f"The Hub has no model {repo}, or it is private.", hint) from None
-        reason = f"HTTP {error.response.status_code}"
+            return _refused(f"The Hub has no model {repo}, or it is private.", hint)
+        return could_not_check(repo, f"HTTP {error.response.status_code}", token)
     except Exception as error:  # the HTTP library's own errors, which change with the Hub client's version
-        reason = type(error).__name__
-    return Access(warning=f"Could not check {repo} on the Hub ({reason}). The VM will try.")
+        return could_not_check(repo, type(error).__name__, token)
+
+
+def check_token(token: str | None, endpoint: str) -> Check:
+    from huggingface_hub import HfApi, errors
+
+    if not token:
+        return Check(
+            "hub",
+            "warning",
+            "There is no Hugging Face token. Only gated and private models need one.",
+            _LOGIN,
+        )
+    try:
+        user = HfApi(endpoint=endpoint).whoami(token)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code == 401:
+            return Check(
+                "hub",
+                "warning",
+                "The Hub does not accept your token.",
+                f"Make a new one at {endpoint}/settings/tokens. {_LOGIN}",
+            )
+        return Check.not_made("hub", f"your token on the Hub (HTTP {error.response.status_code}).")
+    except Exception as error:
+        return Check.not_made("hub", f"your token on the Hub ({type(error).__name__}).")
+    return Check("hub", "pass", f"The Hub accepts your token, as {user.get('name')}.")
+
+
+def _read(repo: str, revision: str | None, token: str | None, endpoint: str) -> Access:
+    from huggingface_hub import HfApi
+
+    info = HfApi(endpoint=endpoint).model_info(
+        repo, revision=revision, timeout=SECONDS, token=token or False, files_metadata=True
+    )
+    restricted = bool(info.gated or info.private)
+    # A gated model's description is public, so only a file proves access.
+    config = _config(repo, info.sha, token, endpoint)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    weights = [name for name in sizes if name.endswith(".safetensors") and "/" not in name]
+    weights = [name for name in weights if not name.startswith("consolidated")] or weights
+    facts = read_facts(
+        config,
+        info.safetensors.total if info.safetensors else None,
+        sum(map(sizes.__getitem__, weights)) or None,
+    )
+    kind = "your token has access" if restricted else "public"
+    return Access(
+        Check("access", "pass", f"{repo} at {str(info.sha)[:8]}: {kind}."), info.sha, restricted, facts
+    )
+
+
+def _config(repo: str, commit: str | None, token: str | None, endpoint: str) -> Any:
+    """Read, not downloaded: the Hub client's cache is not ours to write in."""
+    from huggingface_hub import errors, get_session, hf_hub_url, hf_raise_for_status
+
+    url = hf_hub_url(repo, "config.json", revision=commit, endpoint=endpoint)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    reply = get_session().get(url, headers=headers, timeout=SECONDS, follow_redirects=True)
+    try:
+        hf_raise_for_status(reply)
+        return reply.json()
+    except (errors.EntryNotFoundError, ValueError):
+        return None
+
+
+def _refused(message: str, hint: str) -> Access:
+    return Access(Check("access", "fail", message, hint, ModelAccessError))
 
 
 def _without_token(repo: str, revision: str | None, endpoint: str) -> Access:
-    try:
-        access = check_access(repo, revision, None, endpoint)
-    except ModelAccessError:
-        hint = f"Make a new one at {endpoint}/settings/tokens."
-        raise ModelAccessError(f"The Hub does not accept your HF_TOKEN, which {repo} needs.", hint) from None
-    warning = access.warning or f"The Hub does not accept your HF_TOKEN. {repo} is public and needs none."
-    return Access(access.commit, warning=warning)
+    access, hint = (
+        check_access(repo, revision, None, endpoint),
+        f"Make a new one at {endpoint}/settings/tokens.",
+    )
+    if access.check.error is ModelAccessError:
+        return _refused(f"The Hub does not accept your HF_TOKEN, which {repo} needs.", hint)
+    if access.check.status != "pass":
+        return access
+    message = f"The Hub does not accept your HF_TOKEN. {repo} is public and needs none."
+    return replace(access, check=Check("access", "warning", message, hint))

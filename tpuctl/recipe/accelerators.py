@@ -1,6 +1,7 @@
 """The TPU types that the Cloud TPU API offers."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -8,27 +9,30 @@ from dataclasses import dataclass
 class Family:
     runtime: str
     hbm_gib: float  # usable by one JAX device
+    nominal_hbm_gib: int  # more than that is never usable
     units_per_chip: int  # the number in a type's name counts cores on some families, chips on others
     devices_per_chip: int
-    single_host: tuple[int, ...]
+    single_host: Mapping[int, int]  # each size that is one VM, with the GB of its memory
     zones: tuple[str, ...]  # as documented; the live API offers more
 
 
 _BASE = "tpu-ubuntu2204-base"
 FAMILIES = {
     "v2": Family(
-        _BASE, 7.5, 2, 2, (8,),
+        _BASE, 7.5, 8, 2, 2, {8: 334},
         ("us-central1-b", "us-central1-a", "us-central1-c", "europe-west4-a", "asia-east1-c"),
     ),
-    "v3": Family(_BASE, 15.5, 2, 2, (8,), ("us-central1-a", "us-central1-b", "europe-west4-a")),
-    "v4": Family(_BASE, 30.75, 2, 1, (8,), ("us-central2-b",)),
+    "v3": Family(_BASE, 15.5, 16, 2, 2, {8: 334}, ("us-central1-a", "us-central1-b", "europe-west4-a")),
+    "v4": Family(_BASE, 30.75, 32, 2, 1, {8: 400}, ("us-central2-b",)),
     "v5litepod": Family(
-        "v2-alpha-tpuv5-lite", 15.75, 1, 1, (1, 4, 8),
+        "v2-alpha-tpuv5-lite", 15.75, 16, 1, 1, {1: 48, 4: 192, 8: 384},
         ("us-central1-a", "us-south1-a", "us-west1-c", "us-west4-a", "europe-west4-b"),
     ),
-    "v5p": Family("v2-alpha-tpuv5", 95.0, 2, 1, (8,), ("us-east5-a", "us-central1-a", "europe-west4-b")),
+    "v5p": Family(
+        "v2-alpha-tpuv5", 95.0, 96, 2, 1, {8: 448}, ("us-east5-a", "us-central1-a", "europe-west4-b")
+    ),
     "v6e": Family(
-        "v2-alpha-tpuv6e", 30.75, 1, 1, (1, 4, 8),
+        "v2-alpha-tpuv6e", 30.75, 32, 1, 1, {1: 176, 4: 720, 8: 1440},
         (
             "us-east5-a", "us-east5-b", "us-central1-b", "us-east1-d", "us-south1-ai1b",
             "europe-west4-a", "asia-northeast1-b", "southamerica-west1-a",
@@ -40,8 +44,16 @@ _CHIPS_PER_SLICE_HOST = 4
 
 @dataclass(frozen=True)
 class Accelerator:
-    family: Family
+    generation: str
     size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.generation}-{self.size}"
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.generation]
 
     @property
     def chips(self) -> int:
@@ -73,5 +85,15 @@ def normalise_type(text: str) -> str:
 def lookup(tpu_type: str) -> Accelerator | None:
     """The shape of a normalised type, or None for a generation that this release does not know."""
     generation, _, size = tpu_type.partition("-")
-    family = FAMILIES.get(generation)
-    return Accelerator(family, int(size)) if family else None
+    return Accelerator(generation, int(size)) if generation in FAMILIES else None
+
+
+def for_serving() -> list[Accelerator]:
+    """The types that are worth suggesting. vLLM recommends v5e and v6e, and v5p holds the most."""
+    return [
+        Accelerator(name, size) for name in ("v5litepod", "v6e", "v5p") for size in FAMILIES[name].single_host
+    ]
+
+
+def region_of(zone: str) -> str:
+    return zone.rpartition("-")[0]

@@ -13,7 +13,7 @@ Method = Literal["pip", "docker", "source", "none"]
 Mount = Annotated[Text, matching(r"/[^:]*:/[^:]*(:[a-zA-Z,]+)?", "a mount, such as /data:/data:ro")]
 Size = Annotated[str, matching(r"(?i)\d+(\.\d+)?[kmgt]?i?b?", "a size, such as 10gb")]
 
-_USED_BY: dict[str, tuple[Method, ...]] = {
+USED_BY: dict[str, tuple[Method, ...]] = {
     "version": ("pip", "docker"),
     "image": ("docker",),
     "python": ("pip", "source"),
@@ -27,13 +27,15 @@ _USED_BY: dict[str, tuple[Method, ...]] = {
 
 
 class Source(RecipeSection):
-    repo: Operand
-    ref: Operand | None = None
+    repo: Operand = Field(description="A git URL.")
+    ref: Operand | None = Field(
+        default=None, description="A branch, tag or commit. Default: the default branch."
+    )
 
 
 class Upload(RecipeSection):
-    source: Text = Field(alias="from")
-    to: Text
+    source: Text = Field(alias="from", description="A local file or folder, from the recipe's folder.")
+    to: Text = Field(description="Its place on the VM, from the work folder. Default: its own name.")
 
     @model_validator(mode="before")
     @classmethod
@@ -56,8 +58,10 @@ class Upload(RecipeSection):
 
 
 class Setup(RecipeSection):
-    host: Text | None = None
-    runtime: Text | None = None
+    host: Text | None = Field(default=None, description="Run on the VM, before the install.")
+    runtime: Text | None = Field(
+        default=None, description="Run in the container or environment, after the install."
+    )
 
     @field_validator("host", "runtime", mode="before")
     @classmethod
@@ -67,24 +71,36 @@ class Setup(RecipeSection):
 
 
 class Install(RecipeSection):
-    method: Method = "pip"
-    version: Version | None = None
-    image: Operand | None = None
-    python: Annotated[str, matching(r"3\.\d+(\.\d+)?", "a Python version, such as 3.12")] | None = None
-    packages: Operands = []
-    find_links: Operands = []
-    sources: Annotated[list[Source], BeforeValidator(as_list)] = []
-    shm_size: Size | None = None
-    mounts: Annotated[list[Mount], BeforeValidator(as_list)] = []
-    docker_args: Words = []
-    files: Annotated[list[Upload], BeforeValidator(as_list)] = []
-    setup: Setup = Field(default_factory=Setup)
-    check_devices: bool = True
+    method: Method = Field(default="pip", description="`none` uses what is on the VM's PATH.")
+    version: Version | None = Field(
+        default=None, description="Of vllm-tpu. Default: the one that this release pins."
+    )
+    image: Operand | None = Field(default=None, description="An image, in place of `version`.")
+    python: Annotated[str, matching(r"3\.\d+(\.\d+)?", "a Python version, such as 3.12")] | None = Field(
+        default=None, description="The environment's Python. Default: 3.12."
+    )
+    packages: Operands = Field(default=[], description="More requirements.")
+    find_links: Operands = Field(default=[], description="More places to look for them.")
+    sources: Annotated[list[Source], BeforeValidator(as_list)] = Field(
+        default=[], description="Repositories to build."
+    )
+    shm_size: Size | None = Field(default=None, description="Shared memory. Default: 16gb.")
+    mounts: Annotated[list[Mount], BeforeValidator(as_list)] = Field(
+        default=[], description="Each is `/host:/container[:ro]`."
+    )
+    docker_args: Words = Field(default=[], description="More arguments for `docker run`.")
+    files: Annotated[list[Upload], BeforeValidator(as_list)] = Field(
+        default=[], description="Files or folders to upload: `local`, `local:remote` or `{from, to}`."
+    )
+    setup: Setup = Field(default_factory=Setup, description="Shell scripts, as text or a list of lines.")
+    check_devices: bool = Field(
+        default=True, description="Stop unless JAX sees exactly the type's TPU devices."
+    )
 
-    @field_validator(*_USED_BY)
+    @field_validator(*USED_BY)
     @classmethod
     def _fits_the_method(cls, value: Any, info: ValidationInfo) -> Any:
-        methods = _USED_BY[str(info.field_name)]
+        methods = USED_BY[str(info.field_name)]
         method = info.data.get("method")
         if value and method and method not in methods:
             raise ValueError(f"needs method {' or '.join(methods)}, but the method is {method}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tpuctl.errors import RecipeError, UsageError
 from tpuctl.recipe import tree
-from tpuctl.recipe.serve import adopt_flags
+from tpuctl.recipe.serve import adopt_flags, adopt_revision
 from tpuctl.recipe.server_args import normalise_args, normalise_flag
 from tpuctl.recipe.tree import Bare, Section, is_null
 from tpuctl.recipe.values import as_list
@@ -14,15 +14,17 @@ from tpuctl.recipe.values import as_list
 _VERBATIM = (["env"], ["tpu", "labels"], ["install", "setup"])
 
 
-def tidy(recipe: dict[str, Any]) -> None:
-    """Give the parts that have several shapes their one shape. Bad values are left to validation."""
+def tidy(recipe: dict[str, Any]) -> list[str]:
+    """Give the parts that have several shapes their one shape. Return what validation could not see."""
+    problems = []
     tpu = recipe.get("tpu")
     if isinstance(tpu, Section) and "zone" in tpu:
         if "zones" in tpu:
-            raise RecipeError(f"{tpu.origins['zone']}: tpu.zone and tpu.zones are both set; keep one.")
+            problems.append(f"{tpu.origins['zone']}: tpu.zone and tpu.zones are both set; keep one")
         tpu.put("zones", tpu.pop("zone"), tpu.origins["zone"])
     if isinstance(tpu, dict) and not is_null(tpu.get("zones")):
-        tpu["zones"] = as_list(tpu["zones"])
+        zones = tpu["zones"]
+        tpu["zones"] = zones.split(",") if isinstance(zones, str) else as_list(zones)
     if not is_null(recipe.get("serve")):
         recipe["serve"] = as_list(recipe["serve"])
         for server in recipe["serve"]:
@@ -30,6 +32,8 @@ def tidy(recipe: dict[str, Any]) -> None:
                 with contextlib.suppress(ValueError):
                     server["args"] = normalise_args(server.get("args"))
                     adopt_flags(server)
+                adopt_revision(server)
+    return problems
 
 
 def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any]) -> None:
@@ -60,7 +64,8 @@ def apply_set(recipe: dict[str, Any], assignment: str) -> None:
         _set_in_server(recipe, path[1:], value, origin)
     else:
         set_path(recipe, path, value, origin)
-    tidy(recipe)
+    if problems := [*getattr(value, "problems", []), *tidy(recipe)]:
+        raise RecipeError(problems[0])
 
 
 def set_path(section: dict[str, Any], path: list[str], value: Any, origin: str) -> None:

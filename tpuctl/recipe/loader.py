@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,15 +32,46 @@ def load(reference: str, overrides: Overrides, defaults: Path | None = None) -> 
     path = _locate(reference)
     typed = _read(path)
     if tree.is_null(typed.get("name")):
-        typed["name"] = re.sub(r"[^a-z0-9]+", "-", path.stem.lower()).strip("-")[:40].rstrip("-")
+        typed["name"] = name_from(path.stem)
     if defaults and defaults.exists():
-        layers.fill_defaults(typed, _read(defaults))
+        underneath = _read(defaults)
+        layers.fill_defaults(typed, underneath)
+        typed.problems += underneath.problems
     return _finish(typed, overrides, str(path), path.absolute().parent)
+
+
+def from_text(text: str) -> Recipe:
+    return _finish(_parse(text, "the recipe"), Overrides(), "the recipe", Path.cwd())
+
+
+def from_flags(values: Mapping[str, tuple[str, object]], overrides: Overrides) -> Recipe:
+    """A recipe of only these values. Each has its dotted key, and is under the flag that an error names."""
+    typed = Section()
+    typed["name"] = "unnamed"
+    for flag, (key, value) in values.items():
+        if value is not None:
+            layers.set_path(typed, key.split("."), str(value), flag)
+    layers.tidy(typed)
+    return _finish(typed, overrides, "the command line", Path.cwd())
+
+
+def name_from(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:40].rstrip("-")
 
 
 def reload(stored: dict[str, Any], overrides: Overrides | None = None) -> Recipe:
     """A recipe from its normalised JSON, with further changes."""
-    return _finish(copy.deepcopy(stored), overrides or Overrides(), "the recipe", Path.cwd())
+    if not overrides:  # a secret that is exported only now must not make a record unreadable
+        return Recipe.model_validate(stored)
+    return _finish(copy.deepcopy(stored), overrides, "the recipe", Path.cwd())
+
+
+def check_defaults(defaults: Path) -> None:
+    """Raise what is wrong with a defaults.yaml, under the smallest recipe that would use all of it."""
+    typed = _read(defaults)
+    layers.fill_defaults(typed, {"name": "defaults", "tpu": {"type": "v6e-1"}})
+    layers.fill_defaults(typed, {"serve": [{"model": "a/model"}]})
+    _finish(typed, Overrides(), str(defaults), defaults.parent)
 
 
 def default_project(defaults: Path) -> str | None:
@@ -49,7 +80,8 @@ def default_project(defaults: Path) -> str | None:
     return str(project) if isinstance(project, str) and not tree.is_null(project) else None
 
 
-def warnings_for(recipe: Recipe) -> list[str]:
+def warnings_for(recipe: Recipe, zones_checked: bool = False) -> list[str]:
+    """`zones_checked`: Google itself has said what they offer."""
     shape = accelerators.lookup(recipe.tpu.type)
     if not shape:
         return [
@@ -58,17 +90,11 @@ def warnings_for(recipe: Recipe) -> list[str]:
     warnings = [
         f"Google does not list {recipe.tpu.type} in {zone}. It does in {', '.join(shape.family.zones)}."
         for zone in recipe.tpu.zones
-        if zone not in shape.family.zones
+        if zone not in shape.family.zones and not zones_checked
     ]
     if recipe.tpu.race and len(recipe.tpu.zones) > 1:
         warnings.append(
             "Zones are raced: a loser that is granted too may bill briefly, until it can be deleted."
-        )
-    others = {family.runtime for family in accelerators.FAMILIES.values()} - {shape.family.runtime}
-    if recipe.tpu.runtime_version in others:
-        warnings.append(
-            f"Runtime {recipe.tpu.runtime_version} is for another generation, so JAX may find no TPU. "
-            f"{recipe.tpu.type} takes {shape.family.runtime}."
         )
     return warnings
 
@@ -90,15 +116,19 @@ def _read(path: Path) -> Section:
             data = file.read(tree.MAX_BYTES + 1)
     except OSError as error:
         raise RecipeError(f"Cannot read {path}: {error.strerror}.") from None
-    typed = tree.parse(tree.decode(data, str(path)), str(path))
+    return _parse(tree.decode(data, str(path)), str(path))
+
+
+def _parse(text: str, source: str) -> Section:
+    typed = tree.parse(text, source)
     if typed is None:
         return Section()
     if not isinstance(typed, Section):
         raise RecipeError(
-            f"{path}:1: a recipe is a mapping of fields.",
+            f"{source}:1: a recipe is a mapping of fields.",
             "The smallest is: {tpu: {type: v6e-1}, serve: {model: Qwen/Qwen2-7B-Instruct}}",
         )
-    layers.tidy(typed)
+    typed.problems += layers.tidy(typed)
     return typed
 
 
@@ -113,6 +143,9 @@ def _finish(typed: dict[str, Any], overrides: Overrides, source: str, folder: Pa
         if value is not None:
             layers.set_path(typed, path, value, flag)
     try:
-        return Recipe.model_validate(typed, context={"folder": folder})
+        recipe = Recipe.model_validate(typed, context={"folder": folder})
     except ValidationError as error:
-        raise problems.explain(error, typed, source) from None
+        raise problems.explain(error.errors(), typed, source) from None
+    if problems.beyond_the_models(typed, source):
+        raise problems.explain([], typed, source)
+    return recipe

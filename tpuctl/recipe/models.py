@@ -31,18 +31,31 @@ LONGEST_FLEX_START = 7 * 86400
 class Tpu(RecipeSection):
     not_built = ("public_ip", "disks", "topology", "existing", "api")
 
-    type: TpuType
-    zones: list[Zone] = []
-    race: bool = False
-    capacity: Annotated[list[Capacity], BeforeValidator(as_list), Field(min_length=1)] = ["on-demand"]
-    reservation: Text | None = None
-    on_preempt: Literal["fail", "recreate"] = "fail"
-    project: Project | None = None
-    runtime_version: Text | None = None
-    service_account: Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")] | None = None
-    network: Text = "default"
-    subnetwork: Text | None = None
-    labels: Labels = {}
+    type: TpuType = Field(
+        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`, `v3-8` or `v2-8`."
+    )
+    zones: list[Zone] = Field(
+        default=[],
+        description="One zone or a list. Default: gcloud's, else one that offers the type.",
+    )
+    race: bool = Field(default=False, description="Queue in all zones at once, and not in order.")
+    capacity: Annotated[list[Capacity], BeforeValidator(as_list), Field(min_length=1)] = Field(
+        default=["on-demand"], description="One kind, or a list to try in order."
+    )
+    reservation: Text | None = Field(
+        default=None, description="The reservation to use. Default: any that matches."
+    )
+    on_preempt: Literal["fail", "recreate"] = Field(
+        default="fail", description="Whether a preempted TPU is replaced."
+    )
+    project: Project | None = Field(default=None, description="The Google Cloud project. Default: gcloud's.")
+    runtime_version: Text | None = Field(default=None, description="The VM's image. Default: by generation.")
+    service_account: Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")] | None = (
+        Field(None, description="The VM's account. Default: the project's default one.")
+    )
+    network: Text = Field(default="default", description="The VPC network.")
+    subnetwork: Text | None = Field(default=None, description="A subnet in the TPU's region.")
+    labels: Labels = Field(default={}, description="Added to tpuctl's own.")
 
     @field_validator("type")
     @classmethod
@@ -77,32 +90,48 @@ class Tpu(RecipeSection):
 
 
 class Limits(RecipeSection):
-    queue: Duration = 2 * 3600
-    ready: Duration = 3600
-    claim: Duration = 3600
-    lifetime: Duration | None = None
-    idle: Duration | None = None
-    enforce: Literal["strict", "best-effort"] = "strict"
+    queue: Duration = Field(default=2 * 3600, description="How long to wait for capacity.")
+    ready: Duration = Field(default=3600, description="From the first SSH connection to a ready server.")
+    claim: Duration = Field(
+        default=3600, description="A VM that tpuctl has not reached by then deletes itself."
+    )
+    lifetime: Duration | None = Field(
+        default=None, description="The TPU is deleted this long after its first boot."
+    )
+    idle: Duration | None = Field(default=None, description="The TPU is deleted after this long without use.")
+    enforce: Literal["strict", "best-effort"] = Field(
+        default="strict", description="Whether `up` fails when the VM may not delete itself."
+    )
 
 
 class Ssh(RecipeSection):
     not_built = ("key_file", "via")
 
-    user: Annotated[str, matching(r"[a-z_][a-z0-9_.-]{0,31}", "a Linux user name")] = "tpuctl"
-    port: Port = 22
+    user: Annotated[str, matching(r"[a-z_][a-z0-9_.-]{0,31}", "a Linux user name")] = Field(
+        default="tpuctl", description="The user that is created on the VM."
+    )
+    port: Port = Field(default=22, description="The VM's SSH port.")
 
 
 class Recipe(RecipeSection):
     not_built = ("cache", "bench")
 
-    name: Name
-    tpu: Tpu
-    install: Install = Field(default_factory=Install)
-    serve: list[Server] = []
-    env: Env = {}
-    secrets: Annotated[list[SecretName], BeforeValidator(as_list)] = []
-    limits: Limits = Field(default_factory=Limits)
-    ssh: Ssh = Field(default_factory=Ssh)
+    name: Name = Field(
+        description="At most 40 lowercase letters, digits and hyphens. Default: the file's name."
+    )
+    tpu: Tpu = Field(description="Which TPU, and where.")
+    install: Install = Field(default_factory=Install, description="How vLLM gets onto the VM.")
+    serve: list[Server] = Field(
+        default=[], description="The model to serve. Left out, the TPU is a bare one."
+    )
+    env: Env = Field(default={}, description="Plain variables for the server and the set-up scripts.")
+    secrets: Annotated[list[SecretName], BeforeValidator(as_list)] = Field(
+        default=[], description="Names of variables to take from your environment."
+    )
+    limits: Limits = Field(
+        default_factory=Limits, description="Durations need a unit: `90m`, `1h30m`, `2 hours`."
+    )
+    ssh: Ssh = Field(default_factory=Ssh, description="How the VM is reached.")
 
     @field_validator("serve")
     @classmethod

@@ -4,13 +4,16 @@ import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tpuctl.errors import RecipeError
+from tpuctl.recipe.leaks import Leaks
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.section import RecipeSection
+from tpuctl.recipe.values import NOT_INTERPOLATED, leftover_variable
 
+_MOST_SHOWN = 50
+_LEAK = "holds a token or a password; export it in your shell, and list its name under `secrets`"
 _PLAIN = {
     "missing": "is required",
     "string_type": "must be text, not a list or a mapping",
@@ -26,13 +29,22 @@ _PLAIN = {
 }
 
 
-def explain(error: ValidationError, typed: dict[str, Any], source: str) -> RecipeError:
-    lines = [
-        f"{_origin(typed, problem['loc']) or source}: {_dotted(problem['loc'])} {_text(problem)}"
-        for problem in error.errors()
-    ]
-    message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])
-    return RecipeError(message, "`tpuctl validate RECIPE` checks a recipe without creating anything.")
+def explain(errors: Sequence[ErrorDetails], typed: dict[str, Any], source: str) -> RecipeError:
+    lines = beyond_the_models(typed, source)
+    lines += [_line(typed, source, problem["loc"], _text(problem)) for problem in errors]
+    message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines[:_MOST_SHOWN]])
+    return RecipeError(
+        Leaks(typed).masked(message), "`tpuctl validate RECIPE` checks a recipe without creating anything."
+    )
+
+
+def beyond_the_models(typed: dict[str, Any], source: str) -> list[str]:
+    leaks = [_line(typed, source, place, _LEAK) for place in Leaks(typed).places_in(typed)]
+    return [*getattr(typed, "problems", []), *leaks]
+
+
+def _line(typed: dict[str, Any], source: str, location: Sequence[int | str], text: str) -> str:
+    return f"{_origin(typed, location) or source}: {_dotted(location)} {text}"
 
 
 def _dotted(location: Sequence[int | str]) -> str:
@@ -43,6 +55,8 @@ def _text(problem: ErrorDetails) -> str:
     kind, location = problem["type"], problem["loc"]
     if kind == "extra_forbidden":
         return _section_at(location[:-1]).explain_unknown(str(location[-1]))
+    if kind != "string_pattern_mismatch" and (variable := leftover_variable(problem["input"], deep=False)):
+        return f"{variable} {NOT_INTERPOLATED}"
     if kind == "literal_error":
         return f"{problem['input']!r} is not a choice in this release; use {problem['ctx']['expected']}"
     return _PLAIN.get(kind) or problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

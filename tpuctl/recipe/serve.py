@@ -2,15 +2,30 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.server_args import Args, normalise_args
 from tpuctl.recipe.tree import is_null
-from tpuctl.recipe.values import Model, Operand, Port, Words
+from tpuctl.recipe.values import (
+    HUB_URL,
+    NOT_INTERPOLATED,
+    Model,
+    Operand,
+    Port,
+    Words,
+    leftover_variable,
+    matching,
+)
 
 # Flags that are fields of the recipe, since tpuctl itself must know their values.
-_ADOPTED = {"port": "port", "revision": "revision", "served-model-name": "name", "model": "model"}
+_ADOPTED = {
+    "port": "port",
+    "revision": "revision",
+    "served-model-name": "name",
+    "model": "model",
+    "download-dir": "download_dir",
+}
 _LOOPBACK = "the server listens on the VM's loopback only, and the tunnel reaches it; remove the flag"
 _REFUSED = {
     "host": _LOOPBACK,
@@ -19,7 +34,6 @@ _REFUSED = {
     "ssl-certfile": _LOOPBACK,
     "hf-token": "a token must not be on a command line; list HF_TOKEN under `secrets`",
     "api-key": "a key must not be on a command line; list VLLM_API_KEY under `secrets`",
-    "download-dir": "tpuctl downloads the weights itself; remove the flag",
     **{flag: f"set serve.{field} instead" for flag, field in _ADOPTED.items()},
 }
 _COUNTS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
@@ -30,7 +44,9 @@ def _check_flags(args: Args) -> Args:
     for name, value in args.items():
         # vLLM takes any unique prefix of a flag for the flag.
         meant = [flag for flag in _REFUSED if flag.startswith(name.partition(".")[0])]
-        if meant:
+        if variable := leftover_variable(value):
+            problems.append(f"--{name}: {variable} {NOT_INTERPOLATED}")
+        elif meant:
             problems.append(f"--{name}: {_REFUSED[meant[0]]}")
         elif name in _COUNTS and (type(value) is not int or value < 1):
             problems.append(f"--{name} must be a whole number, 1 or more")
@@ -42,13 +58,23 @@ def _check_flags(args: Args) -> Args:
 class Server(RecipeSection):
     not_built = ("chips", "command", "health")
 
-    model: Model
-    name: Operand | None = None
-    revision: Operand | None = None
-    port: Port = 8000
-    launcher: Words = []
-    engine: Literal["vllm"] = "vllm"
-    args: Annotated[Args, BeforeValidator(normalise_args), AfterValidator(_check_flags)] = {}
+    model: Model = Field(description="A Hub id or URL, or an absolute path on the VM.")
+    name: Operand | None = Field(default=None, description="The served name. Default: `model`.")
+    revision: Operand | None = Field(
+        default=None, description="Resolved to a commit at the first `up`. Default: `main`."
+    )
+    download_dir: Annotated[str, matching(r"~?/[^:$\x00]*", "an absolute path on the VM")] | None = Field(
+        default=None,
+        description="The folder for the weights. Default: the boot disk, or memory if they do not fit.",
+    )
+    port: Port = Field(default=8000, description="On the VM's loopback.")
+    launcher: Words = Field(
+        default=[], description="The words before the model's path. Default: `vllm serve`."
+    )
+    engine: Literal["vllm"] = Field(default="vllm", description="The kind of server.")
+    args: Annotated[Args, BeforeValidator(normalise_args), AfterValidator(_check_flags)] = Field(
+        default={}, description="vLLM's flags: a mapping, a list, or a pasted command line."
+    )
 
     @property
     def served_name(self) -> str:
@@ -71,8 +97,19 @@ def adopt_flags(server: dict[str, Any]) -> None:
     if args.get("host") in ("127.0.0.1", "localhost"):
         del args["host"]
     for flag, field in _ADOPTED.items():
-        if type(args.get(flag)) in (str, int, float):
+        if type(args.get(flag)) in (str, int, float) and not leftover_variable(args[flag]):
             value = str(args[flag])
             if is_null(server.get(field)) or str(server[field]) == value:
                 server[field] = value
                 del args[flag]
+
+
+def adopt_revision(server: dict[str, Any]) -> None:
+    """From a Hub URL such as `.../tree/v2`."""
+    url = HUB_URL.fullmatch(server["model"]) if isinstance(server.get("model"), str) else None
+    if (
+        url
+        and url[2] not in (None, "main")
+        and (is_null(server.get("revision")) or server["revision"] == url[2])
+    ):
+        server["model"], server["revision"] = url[1], url[2]

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from tpuctl.recipe.tree import Bare, as_json, is_null
-from tpuctl.recipe.values import split_command_line
+from tpuctl.recipe.values import NOT_INTERPOLATED, leftover_variable, split_command_line
 
 Args = dict[str, JsonValue]
 _SHORT = {
@@ -19,7 +19,12 @@ _SHORT = {
     "-pp": "pipeline-parallel-size",
     "-dp": "data-parallel-size",
     "-q": "quantization",
+    "-ep": "enable-expert-parallel",
+    "-cc": "compilation-config",
+    "-sc": "speculative-config",
 }
+# What a tutorial puts around the flags: comments, and the shell's redirections and `&`.
+_SHELL_TRIMMINGS = re.compile(r"^[ \t]*#.*$|(\s(\d?>&\d|[&\d]?>>? ?[\w./~-]+|&)){1,4}\s{0,9}\Z", re.MULTILINE)
 
 
 def normalise_args(typed: Any) -> Args:
@@ -98,7 +103,10 @@ def _tokens(typed: Any) -> list[str]:
     if is_null(typed):
         return []
     if isinstance(typed, str):
-        return split_command_line(typed)
+        words = split_command_line(_SHELL_TRIMMINGS.sub("", typed))
+        if words[:2] != ["vllm", "serve"]:
+            return words
+        return words[2:] if not words[2:] or _is_flag(words[2]) else ["--model", *words[2:]]
     if not isinstance(typed, list) or not all(isinstance(item, str) for item in typed):
         raise ValueError("write a mapping of flags, a list of words, or one command-line string")
     tokens: list[str] = []
@@ -110,6 +118,8 @@ def _tokens(typed: Any) -> list[str]:
 
 def _pairs(tokens: list[str]) -> Iterator[tuple[str, Any]]:
     if tokens and not _is_flag(tokens[0]):
+        if variable := leftover_variable(tokens[0]):
+            raise ValueError(f"{variable} {NOT_INTERPOLATED}")
         raise ValueError(f"starts with {tokens[0]!r}; give only flags here, and the model in serve.model")
     starts = [index for index, token in enumerate(tokens) if _is_flag(token)]
     for start, end in zip(starts, [*starts[1:], len(tokens)], strict=False):

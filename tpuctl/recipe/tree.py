@@ -15,7 +15,8 @@ from tpuctl.errors import RecipeError
 
 MAX_BYTES = 1_000_000
 _MAX_DEPTH = 32
-_MAX_NODES = 20_000
+_MAX_NODES = 12_000
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # the other takes seconds over a megabyte
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -27,6 +28,7 @@ class Section(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.origins: dict[str, str] = {}
+        self.problems: list[str] = []  # of a whole document: those that did not stop its reading
 
     def put(self, key: str, value: Any, origin: str | None) -> None:
         self[key] = value
@@ -67,18 +69,50 @@ def decode(data: bytes, source: str) -> str:
 
 def parse(text: str, source: str) -> Any:
     """Read one YAML or JSON document. `source` names it in errors."""
-    if "\t" in text and _is_json(text):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, YAML may not
+    problems: list[str] = []
+    document = _parse(_as_yaml(text), source, problems)
+    if isinstance(document, Section):
+        document.problems = problems
+    elif problems:
+        raise RecipeError(problems[0])
+    return document
+
+
+def _parse(text: str, source: str, problems: list[str]) -> Any:
+    found: list[str] = []
     try:
-        return _Builder(text, source).document()
+        document = _Builder(text, source, found).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tab = "\\t" in str(error.problem)
-        hint = "Indent with spaces, not tabs." if tab else "Check the indentation, and quote text with ': '."
-        raise RecipeError(f"{source}:{line}: not valid YAML: {error.problem}.", hint) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise RecipeError(f"{source}:{line}: a control character is not allowed here.") from None
+        if not problems and "\t" in "".join(text.splitlines()[line - 1 : line]):
+            problems.append(f"{source}:{line}: a tab is not allowed here; indent with spaces")
+            return _parse(text.expandtabs(2), source, problems)
+        raise RecipeError(
+            problems[0] if problems else f"{source}:{line}: not valid YAML: {error.problem}.",
+            "Check the indentation, and quote text that holds ': '.",
+        ) from None
+    except yaml.reader.ReaderError:
+        bad = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line = text.count("\n", 0, bad.start() if bad else 0) + 1
+        raise RecipeError(
+            f"{source}:{line}: a control character is not allowed here.", "Save the file as UTF-8 text."
+        ) from None
+    except UnicodeEncodeError:
+        raise RecipeError(f"{source}: this is not UTF-8 text.") from None
+    problems += found
+    return document
+
+
+def _as_yaml(text: str) -> str:
+    """JSON may be indented with tabs, and escapes an emoji as two halves. YAML has neither."""
+    if not (text.lstrip().startswith(("{", "[", '"')) and _is_json(text)):
+        return text
+
+    def whole(escape: re.Match[str]) -> str:
+        character = json.loads(f'"{escape[0]}"')
+        return f"\\U{ord(character):08x}" if ord(character) > 0xFFFF else escape[0]
+
+    return re.sub(r"\\\\|\\ud[89ab]..\\ud[c-f]..", whole, text.replace("\t", " "), flags=re.IGNORECASE)
 
 
 def _is_json(text: str) -> bool:
@@ -92,8 +126,9 @@ def _is_json(text: str) -> bool:
 class _Builder:
     """Builds from parser events, so that size and depth are refused before they cost anything."""
 
-    def __init__(self, text: str, source: str) -> None:
-        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
+    def __init__(self, text: str, source: str, problems: list[str]) -> None:
+        self._events = yaml.parse(text, Loader=_LOADER)
+        self._problems = problems
         self._source = source
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._nodes = 0
@@ -135,7 +170,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             self._count(event, len(event.value) // 100)  # long text, aliased, is a blow-up too
             quoted = event.style or tag == "tag:yaml.org,2002:str"
-            value = _join_surrogates(event.value) if quoted else Bare(event.value)
+            value = event.value if quoted else Bare(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
@@ -159,18 +194,14 @@ class _Builder:
                 if not all(isinstance(other, Section) for other in merged):
                     raise self._refuse(event, "<< merges mappings only")
             elif key in section:
-                raise self._refuse(event, f"{key!r} is already set at {section.origins[key]}; keep one")
+                first = section.origins[key]
+                self._problems.append(f"{self._origin(event)}: {key!r} is already set at {first}; keep one")
             else:
                 section.put(str(key), value, self._origin(event))
         for other in merged:
             for key in [key for key in other if key not in section]:
                 section.put(key, other[key], other.origins[key])
         return section
-
-
-def _join_surrogates(text: str) -> str:
-    """JSON escapes an emoji as two halves, which the YAML parser leaves apart."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _copy(value: Any) -> Any:

@@ -20,6 +20,10 @@ _UNITS = {
     for spelling in spellings.split()
 }
 _AMOUNT = r"(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*"
+NOT_INTERPOLATED = "is a shell variable, and nothing in a recipe is expanded; write its value, or use --set"
+HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*?)(?:/(?:tree|blob)/([^/?#]+)[^?#]*)?/?([?#].*)?"
+)
 NAME_PATTERN = r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?"
 
 
@@ -43,6 +47,17 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def leftover_variable(value: Any, deep: bool = True) -> str | None:
+    """A `$NAME` that a shell would have replaced. In prose or a template, a dollar sign is just text."""
+    if deep and isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(leftover_variable, items)), None)
+    if not isinstance(value, str) or (re.search(r"\s", value) and not value.startswith('{"')):
+        return None
+    found = re.search(r'(?<!\\)\$(\{\w[^}]{0,80}\}|[A-Za-z_]\w*\b(?!"\s*:))', value)
+    return found[0] if found else None
+
+
 def split_command_line(text: str) -> list[str]:
     """Split text as a shell would, with continued lines joined. Nothing is expanded."""
     try:
@@ -51,7 +66,7 @@ def split_command_line(text: str) -> list[str]:
         raise ValueError(f"cannot be split into arguments: {str(error).lower()}") from None
 
 
-def _words(value: Any) -> Any:
+def as_words(value: Any) -> Any:
     return split_command_line(value) if isinstance(value, str) else value
 
 
@@ -84,11 +99,17 @@ def _model(text: str) -> str:
         raise ValueError("gs:// models are not supported in this release; use a Hub id or a path on the VM")
     if text.startswith("/"):
         return text
-    repo = re.sub(r"^(https?://)?(www\.)?(huggingface\.co|hf\.co)/", "", text.strip())
-    repo = repo.rstrip("/").removesuffix("/tree/main")
+    url = HUB_URL.fullmatch(text.strip())
+    if url and url[2] not in (None, "main"):
+        raise ValueError(f"the URL names revision {url[2]}, and `revision` another; keep one")
+    repo = url[1] if url else text.strip().rstrip("/")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII) or ".." in repo or "--" in repo:
         raise ValueError(f"{text!r} is neither a Hub id (Qwen/Qwen2-7B-Instruct) nor an absolute path")
     return repo
+
+
+def _without_v(version: Any) -> Any:
+    return version.removeprefix("v") if isinstance(version, str) else version
 
 
 def _keys(check: Callable[[str], str | None]) -> AfterValidator:
@@ -102,10 +123,14 @@ def _keys(check: Callable[[str], str | None]) -> AfterValidator:
 
 
 _VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+_SECRET_NAME = re.compile(
+    r"(\w*_)?(API_KEY|PASSWORD|SECRET(_ACCESS)?(_KEY)?|(HF|HUB|GH|GITHUB|API|AUTH|ACCESS|SESSION)_TOKEN)",
+    re.IGNORECASE,
+)
 
 
 def _env_problem(key: str) -> str | None:
-    if key in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "VLLM_API_KEY"):
+    if _SECRET_NAME.fullmatch(key):
         return f"{key} is a secret: export it in your shell and list it under `secrets`"
     return None if re.fullmatch(_VARIABLE, key) else f"{key!r} is not a variable name"
 
@@ -120,7 +145,7 @@ def _label_problem(key: str) -> str | None:
 AnyText = Annotated[str, AfterValidator(_no_nul)]
 Text = Annotated[AnyText, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
-Words = Annotated[list[AnyText], BeforeValidator(_words)]
+Words = Annotated[list[AnyText], BeforeValidator(as_words)]
 Duration = Annotated[int, BeforeValidator(parse_duration)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, matching(NAME_PATTERN, "a name: use at most 40 of a-z, 0-9 and inner hyphens")]
@@ -128,7 +153,7 @@ Project = Annotated[str, matching(r"[a-z0-9][-a-z0-9.:]*", "a project id, such a
 Zone = Annotated[str, AfterValidator(_zone)]
 TpuType = Annotated[str, AfterValidator(normalise_type)]
 Model = Annotated[Text, AfterValidator(_model)]
-Version = Annotated[str, matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
+Version = Annotated[str, BeforeValidator(_without_v), matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
 # These become arguments of other programs, where a leading dash would make them options.
 Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]
 Operands = Annotated[list[Operand], BeforeValidator(as_list)]

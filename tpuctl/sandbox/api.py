@@ -4,20 +4,25 @@ import re
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tpuctl.recipe import accelerators
 from tpuctl.sandbox import documents
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
 
 _ROUTE = re.compile(r"/(v2|v2alpha1)/projects/([^/]+)/locations/([^/]+)/(\w+)(?:/([^/:]+))?(?::(\w+))?")
+_QUOTA_ROUTE = re.compile(r"/v1/projects/[^/]+/locations/global/services/[^/]+/quotaInfos/\w+")
 VM_PREFIX = "/vm/"
 _PAGE_SIZE = 50
+_SLICE_SIZES = (16, 32, 64, 128, 256)
+T = TypeVar("T")
 _STATUS_NAMES = {
     400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND",
     409: "ALREADY_EXISTS", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE",
 }  # fmt: skip
 _CALL_FAULTS = {
     "expired-token": (401, "Request had invalid authentication credentials."),
+    "api-disabled": (403, "Cloud TPU API has not been used in project 1 before or it is disabled."),
     "forbidden": (403, "Permission 'tpu.nodes.get' denied on the resource."),
     "rate-limit": (429, "Quota exceeded for 'Maximum number of requests per minute'."),
     "server-error": (503, "The service is currently unavailable."),
@@ -57,6 +62,8 @@ class Api:
     def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
         if path.startswith(VM_PREFIX):
             return self._from_a_vm(method, path, query)
+        if method == "GET" and _QUOTA_ROUTE.fullmatch(path):
+            return documents.quota_info(path)
         match = _ROUTE.fullmatch(path)
         routes: dict[tuple[str, str, bool, str | None], Callable[[Call], Json]] = {
             ("POST", "queuedResources", False, None): self._create,
@@ -67,6 +74,7 @@ class Api:
             ("PATCH", "nodes", True, None): self._update_node,
             ("DELETE", "nodes", True, None): self._delete_node,
             ("POST", "nodes", True, "getGuestAttributes"): self._guest_attributes,
+            ("GET", "acceleratorTypes", False, None): self._accelerator_types,
             ("GET", "operations", True, None): self._get_operation,
         }
         if not match or not (route := routes.get((method, match[4], bool(match[5]), match[6]))):
@@ -136,14 +144,26 @@ class Api:
         found = [q for q in self.cloud.resources if q.project == call.project and call.zone in ("-", q.zone)]
         dark = sorted({q.zone for q in found if self.cloud.faults.strikes("unreachable", q.zone)})
         found = [queued for queued in found if queued.zone not in dark]
-        start = int(call.query.get("pageToken") or 0)
-        end = start + min(int(call.query.get("pageSize") or _PAGE_SIZE), _PAGE_SIZE)
-        page = {
-            "queuedResources": [documents.queued_resource(q, call.numeric_enums) for q in found[start:end]],
-            "nextPageToken": str(end) if end < len(found) else None,
-            "unreachable": [documents.location(call.project, zone) for zone in dark],
-        }
-        return {key: value for key, value in page.items() if value}
+        page = _page(
+            call, "queuedResources", found, lambda q: documents.queued_resource(q, call.numeric_enums)
+        )
+        return (
+            {**page, "unreachable": [documents.location(call.project, zone) for zone in dark]}
+            if dark
+            else page
+        )
+
+    def _accelerator_types(self, call: Call) -> Json:
+        place = documents.location(call.project, call.zone)
+        types = [
+            f"{generation}-{size}"
+            for generation, family in accelerators.FAMILIES.items()
+            if call.zone in family.zones
+            for size in (*family.single_host, *_SLICE_SIZES)
+        ]
+        return _page(
+            call, "acceleratorTypes", types, lambda t: {"name": f"{place}/acceleratorTypes/{t}", "type": t}
+        )
 
     def _get(self, call: Call) -> Json:
         return documents.queued_resource(self._queued(call), call.numeric_enums)
@@ -206,6 +226,16 @@ class Api:
 
 
 _EMPTY = {"response": {"@type": "type.googleapis.com/google.protobuf.Empty"}}
+
+
+def _page(call: Call, key: str, found: list[T], document: Callable[[T], Json]) -> Json:
+    start = int(call.query.get("pageToken") or 0)
+    end = start + min(int(call.query.get("pageSize") or _PAGE_SIZE), _PAGE_SIZE)
+    page = {
+        key: list(map(document, found[start:end])),
+        "nextPageToken": str(end) if end < len(found) else None,
+    }
+    return {key: value for key, value in page.items() if value}
 
 
 def _operation_head(call: Call, name: str) -> Json:

@@ -4,6 +4,7 @@ import zlib
 from datetime import UTC, datetime
 
 from tpuctl.cloud.tpu_wire import SSH_PORTS_KEY
+from tpuctl.recipe.accelerators import FAMILIES
 from tpuctl.sandbox.cloud import Json, Queued
 
 _REQUEST_STATES = {
@@ -84,3 +85,12 @@ def _numbered_name(queued: Queued) -> str:
 
 def _time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")
+
+
+def quota_info(path: str) -> Json:
+    zones = sorted({zone for family in FAMILIES.values() for zone in family.zones})
+    return {
+        "name": path.removeprefix("/v1/"),
+        "dimensions": ["zone"],
+        "dimensionsInfos": [{"details": {"value": "512"}, "applicableLocations": zones}],
+    }

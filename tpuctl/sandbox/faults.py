@@ -12,6 +12,7 @@ FAULTS = {
     "server-error": "calls are answered with 503",
     "lost-reply": "creates and deletes take effect, but their replies are lost",
     "expired-token": "calls are answered with 401",
+    "api-disabled": "the TPU API is off in the project",
     "forbidden": "calls are answered with 403",
     "vm-forbidden": "the VM's service account may not delete its TPU",
     "unreachable": "the zone is missing from listings",

@@ -34,9 +34,11 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
     if named := [field for field, used in held_back.items() if used]:
         verb = "run on this machine, as asked" if run_commands else "dropped (--run-setup runs them here)"
         swaps.append(f"{verb}: {', '.join(named)}")
-    if unused := [
+    unused = [
         f"install.{field}" for field in ("mounts", "docker_args", "packages") if getattr(install, field)
-    ]:
+    ]
+    unused += ["serve.download_dir" for server in recipe.serve if server.download_dir]
+    if unused:
         swaps.append(f"dropped: {', '.join(unused)}")
 
     kept = {"setup": install.setup, "files": install.files} if run_commands else {}
@@ -62,6 +64,7 @@ def _server(server: Server, port: int, run_commands: bool) -> Server:
             "model": MODEL,
             "name": server.served_name,
             "revision": None,
+            "download_dir": None,
             "port": port,
             "launcher": launcher,
         }

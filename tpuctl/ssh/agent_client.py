@@ -11,12 +11,23 @@ from pathlib import Path
 
 from tpuctl import agent
 from tpuctl.agent.protocol import MARKER, VERSION, Failure, Json
-from tpuctl.errors import InstallError, ModelAccessError, ServerError, SshError, TpuctlError
+from tpuctl.errors import (
+    FlagsRefusedError,
+    InstallError,
+    ModelAccessError,
+    ServerError,
+    SshError,
+    TpuctlError,
+)
 from tpuctl.ssh.connection import Connection
 from tpuctl.ssh.process import RemoteProcess
 from tpuctl.ssh.transfer import put_bytes
 
-_ERRORS: dict[str, type[TpuctlError]] = {"server": ServerError, "model_access": ModelAccessError}
+_ERRORS: dict[str, type[TpuctlError]] = {
+    "server": ServerError,
+    "model_access": ModelAccessError,
+    "flags": FlagsRefusedError,
+}
 _NO_SUCH_SCRIPT = 2
 _SOURCES = Path(agent.__file__).parent
 
@@ -47,7 +58,9 @@ def archive() -> bytes:
 
 
 def error_from(failure: Failure) -> TpuctlError:
-    return _ERRORS.get(failure["kind"], InstallError)(failure["message"], failure["hint"])
+    return _ERRORS.get(failure["kind"], InstallError)(
+        failure["message"], failure["hint"], cause=failure.get("cause")
+    )
 
 
 def ask(connection: Connection, deployment: str, operation: str, request: Json, timeout: float) -> Answer:

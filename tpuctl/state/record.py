@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tpuctl.cloud.provider import Ref, Target
+from tpuctl.preflight.model_facts import ModelFacts
 
 FORMAT = 1
 State = Literal[
@@ -94,6 +95,7 @@ class Record(Stored):
     hosts: list[HostRecord] = []
     servers: list[ServerRecord] = []
     pins: dict[str, Pin] = {}
+    model_facts: dict[str, ModelFacts] = {}  # by model and commit
     upload_digests: list[str] = []
     local_port: int | None = None
     search: Search | None = None

@@ -20,6 +20,7 @@ def option(name):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         if self.path == "/exit":
+            print("(APIServer pid=1) ERROR 01-02 03:04:05 [llm.py:6] EngineDeadError: see above", flush=True)
             os._exit(0)  # as vLLM does when its engine dies
         if self.path == "/metrics" and "--no-metrics" not in sys.argv:
             self.answer(200, "".join(f'vllm:{name}{{model_name="m"}} {n}\n' for name, n in METRICS.items()))
@@ -51,6 +52,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main():
+    if unknown := [word for word in sys.argv if word.startswith(("--unknown", "--tpuctl"))]:
+        print(f"vllm: error: unrecognized arguments: {' '.join(unknown)}")
+        sys.exit(2)
+    if "FAKE_LOG" in os.environ:
+        print(os.environ["FAKE_LOG"])
+        sys.exit(1)
     print(f"non-default args: token={os.environ.get('HF_TOKEN')} \x1b]0;title\x07[/red]")
     print("Loading weights from disk")
     os.makedirs(os.environ["VLLM_XLA_CACHE_PATH"], exist_ok=True)

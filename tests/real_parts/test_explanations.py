@@ -1,0 +1,64 @@
+"""What is checked, and explained, on the VM."""
+
+import re
+
+from tests.support.texts import as_sets, awkward_texts, in_env
+
+BUSY = "RuntimeError: Unable to initialize backend 'tpu': open(/dev/vfio/0): Device or resource busy"
+WRAPPER = "RuntimeError: Engine core initialization failed."
+
+
+def test_the_cause_and_the_holder_are_named_by_up_and_by_status(project, cli):
+    holds = 'python3 -c \'import time; f = open("libtpu_lockfile", "w"); time.sleep(99)\' --key SECRET &'
+    recipe = project.recipe(
+        {"method": "none", "setup": {"host": holds}}, env={"FAKE_LOG": f"{BUSY}\n{WRAPPER}"}
+    )
+    error = cli("up", recipe, "--on-failure", "keep", "--json", code=5).error
+
+    assert (error["cause"], error["log"]) == ("tpu_busy", [BUSY])
+    assert re.search(r"held by process \d+ of tpuctl \(python3 -c import time", error["message"])
+    assert "SECRET" not in error["message"]
+    later = cli("status", "--json").json["diagnosis"]
+    assert error["message"].startswith(later.pop("message"))
+    assert later == {key: error[key] for key in ("cause", "hint", "log")}
+    assert error["hint"] in cli("status").out
+
+    gated = cli("restart", "--set", "env.FAKE_LOG=OSError: This is a gated repo.", "--json", code=3).error
+    assert (gated["kind"], gated["cause"]) == ("model_access", "hub_refusal")
+    script = "echo E: Could not get lock /var/lib/apt/lists/lock; exit 100"
+    assert (
+        cli("restart", "--set", f"install.setup.host={script}", "--json", code=5).error["cause"] == "apt_lock"
+    )
+
+
+def test_the_parser_is_asked_before_a_working_server_is_stopped(project, cli):
+    cli("up", project.recipe(), "--no-tunnel")
+    before = project.server()["pid"]
+    new_runtime = "install.setup.runtime=true"  # after which the device check would stop the server
+
+    error = cli("restart", "--set", "serve.args.unknown=1", "--set", new_runtime, "--json", code=2).error
+    assert "refuses serve.args: unrecognized arguments: --unknown" in error["message"]
+    assert project.server()["pid"] == before
+    status = cli("status", "--json").json
+    assert (status["state"], status["diagnosis"], status["cost"]["per_hour"]) == ("ready", None, 2.7)
+
+    assert "Flags: done" in cli("restart", "--set", "serve.args.seed=1").err
+    assert project.server()["argv"].count("--seed") == 1
+
+
+def test_any_text_arrives_unchanged_and_runs_nothing(project, cli):
+    texts = awkward_texts("canary")
+    args = {f"text{number}": f"a {text}" for number, text in enumerate(texts)}
+    cli(
+        "up",
+        project.recipe(serve={"args": args, "download_dir": "~/it's (mine)"}),
+        *as_sets(texts),
+        "--no-tunnel",
+    )
+    facts = project.server()
+
+    assert in_env(facts["env"], texts) == texts
+    assert {name: facts["argv"][facts["argv"].index(f"--{name}") + 1] for name in args} == args
+    assert facts["argv"][1].startswith(f"{project.home}/it's (mine)/")
+    assert not [*project.home.rglob("canary"), *cli.folder.rglob("canary")]
+    assert len(project.hub.downloads()) == 1

@@ -1,0 +1,18 @@
+"""Runs where vLLM is installed: writes the file that tpuctl/engines/vllm_flags holds for that version."""
+
+import sys
+from pathlib import Path
+
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+serve = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+by_kind = {}
+for action in serve._actions:
+    names = [option[2:] for option in action.option_strings if option.startswith("--")]
+    negated = [name for name in names if name.removeprefix("no-") != name and name[3:] in names]
+    kind = {0: "toggle" if negated else "switch", None: "value"}.get(action.nargs, "other")
+    by_kind.setdefault(kind, []).extend(name for name in names if name not in negated)
+Path(sys.argv[1]).write_text(
+    "".join(f"{kind} {' '.join(sorted(by_kind[kind]))}\n" for kind in sorted(by_kind))
+)

@@ -1,0 +1,1 @@
+"""Reading a failed command's log for its first real cause. Pure."""

@@ -1,0 +1,66 @@
+"""All checks of a recipe before anything is spent: the offline ones, the Hub's and the cloud's."""
+
+import functools
+from collections.abc import Callable
+
+from tpuctl.cloud.provider import Provider, Target
+from tpuctl.errors import CredentialsError
+from tpuctl.lifecycle import defaults
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.pins import Pins
+from tpuctl.lifecycle.plan import Plan
+from tpuctl.preflight import flags, project
+from tpuctl.preflight.check import Check, Started
+from tpuctl.preflight.fit import Fit, without_facts
+from tpuctl.preflight.prices import Prices
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.models import Recipe
+from tpuctl.state.record import Record
+
+
+def settle_flags(recipe: Recipe, existing: Record | None) -> tuple[Recipe, list[Check]]:
+    """The recipe with its flags as its vLLM takes them."""
+    version = defaults.certain_version(recipe.install, Pins(existing.pins if existing else {}))
+    reviews = [flags.review(server, version) for server in recipe.serve]
+    settled = recipe.model_copy(update={"serve": [server for server, _ in reviews]})
+    return settled, [check for _, checks in reviews for check in checks]
+
+
+def check_offline(recipe: Recipe) -> tuple[Recipe, list[Check]]:
+    """A recipe that is well written is valid, though it may not fit the TPU that it names."""
+    recipe, found = settle_flags(recipe, None)
+    sums = [*check_fit(Plan(recipe, recipe, Pins({}), "", None), Prices()), project.check_runtime(recipe.tpu)]
+    doubts = [check for check in sums if check.status != "pass" and check.made]
+    return recipe, found + [check.softened("`up` refuses it") for check in doubts]
+
+
+def check_fit(plan: Plan, prices: Prices) -> list[Check]:
+    tpu, found = plan.recipe.tpu, []
+    shape = accelerators.lookup(tpu.type)
+    price = prices.of_chip(tpu.type, tpu.zones[0], tpu.capacity[0]) if tpu.zones else None
+    for server in plan.recipe.serve:
+        if not shape:
+            found.append(Check.not_made("fit", f"the fit: the memory of a {tpu.type} is not known."))
+            continue
+        args = {**(defaults.planned_args(plan, server) or {}), **server.args}
+        if facts := plan.facts_of(server):
+            found += Fit(server, facts, shape, args).checks(
+                plan.recipe.env, price.chip_hour if price else None
+            )
+        else:
+            found += without_facts(server, shape)
+    return found
+
+
+def ask_google(
+    context: Context, target: Target, work: Callable[[Provider], list[Check]]
+) -> Callable[[], list[Check]]:
+    """The checks run beside the caller's own work. The function that is returned waits for them."""
+    try:
+        provider = context.cloud(target)
+    except CredentialsError as error:
+        failed = [Check.failed("credentials", error)]
+        return lambda: failed
+    started = Started(functools.partial(work, provider), project.SECONDS)
+    unanswered = Check.not_made("api", f"project {target.project}: Google did not answer in time.")
+    return lambda: started.result() or [unanswered]

@@ -1,0 +1,55 @@
+"""The requests and command lines of a plan, from the builders that `up` uses."""
+
+import posixpath
+import uuid
+from typing import Any
+
+from tpuctl.agent.layout import MODELS, weights_folder
+from tpuctl.cloud import tpu_wire
+from tpuctl.engines.registry import ENGINES
+from tpuctl.lifecycle import acquire, defaults, host_plan, request
+from tpuctl.lifecycle.plan import Plan, model_pin
+from tpuctl.preflight import sizing
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.serve import Server
+from tpuctl.state.record import Record
+
+# What `up` makes at random.
+ID = "00000000"
+_PUBLIC_KEY = "ssh-ed25519 KEY"
+
+
+def requests(plan: Plan, record: Record, endpoint: str) -> list[dict[str, Any]]:
+    """`record` is a draft, and is changed. A round is sent only if those before it have failed."""
+    recipe, found = plan.recipe, []
+    rounds = acquire.rounds(recipe)
+    for number, choices in enumerate(rounds, start=1):
+        for zone, capacity in choices:
+            attempt = request.new_attempt(
+                record, recipe, zone, capacity, max(recipe.limits.queue // len(rounds), 1)
+            )
+            attempt.request_id = str(uuid.UUID(int=0))
+            record.resources.append(attempt)
+            wanted = request.tpu_request(record, attempt, recipe, _PUBLIC_KEY)
+            found.append({**tpu_wire.create_call(endpoint, record.project, wanted), "round": number})
+    return found
+
+
+def commands(plan: Plan) -> list[list[str]]:
+    shape = accelerators.lookup(plan.recipe.tpu.type)
+    lines = []
+    for server in plan.recipe.serve:
+        chosen = defaults.planned_args(plan, server)
+        if chosen is None:
+            chosen = sizing.default_args(server.args, None, shape.devices_per_host if shape else 1, None)
+        lines.append(ENGINES[server.engine].command(server, _weights_path(plan, server), chosen))
+    return lines
+
+
+def _weights_path(plan: Plan, server: Server) -> str:
+    if not server.from_hub:
+        return server.model
+    commit = (plan.pins.get(*model_pin(server)) or {}).get("commit", "COMMIT")
+    parent = (server.download_dir or MODELS).removeprefix("~/")
+    name = weights_folder(server.model, commit, host_plan.weights_format(server))
+    return posixpath.join("/home", plan.recipe.ssh.user, parent, name)

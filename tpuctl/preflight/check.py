@@ -1,0 +1,86 @@
+"""The result of one check, and making several side by side."""
+
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Generic, Literal, TypeVar
+
+from tpuctl.errors import RecipeError, TpuctlError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    """What could not be checked is a warning. Only what surely fails is a failure."""
+
+    name: str
+    status: Literal["pass", "warning", "fail"]
+    message: str
+    hint: str | None = None
+    error: type[TpuctlError] = RecipeError
+    made: bool = True
+
+    @classmethod
+    def failed(cls, name: str, error: TpuctlError) -> "Check":
+        return cls(name, "fail", error.message, error.hint, type(error))
+
+    @classmethod
+    def not_made(cls, name: str, what_and_why: str, hint: str | None = None) -> "Check":
+        return cls(name, "warning", f"Could not check {what_and_why}", hint, made=False)
+
+    @property
+    def text(self) -> str:
+        return f"{self.message} {self.hint}" if self.hint else self.message
+
+    def softened(self, why: str) -> "Check":
+        return (
+            replace(self, status="warning", message=f"{self.message} ({why})")
+            if self.status == "fail"
+            else self
+        )
+
+    def to_json(self) -> dict[str, str | None]:
+        return {"name": self.name, "status": self.status, "message": self.message, "hint": self.hint}
+
+
+def refusal(checks: Iterable[Check], can_skip: bool = True) -> TpuctlError | None:
+    """All failures as one error. A fault of the recipe comes first, since no login or quota cures it."""
+    failed = sorted((check for check in checks if check.status == "fail"), key=lambda c: c.error.exit_code)
+    if not failed:
+        return None
+    first = failed[0]
+    message, hints = first.message, [first.hint]
+    if len(failed) > 1:
+        parts = [f"{check.message}\n{textwrap.indent(check.hint or '', '  ')}".rstrip() for check in failed]
+        message = f"{len(failed)} checks failed:\n" + textwrap.indent("\n".join(parts), "  ")
+        hints = ["Mend each, then run this again."]
+    if can_skip and first.error is RecipeError and first.name != "changes":
+        hints.append("If a check is wrong, --skip-checks overrides it.")
+    return first.error(message, "\n".join(filter(None, hints)) or None)
+
+
+class Started(Generic[T]):
+    """Work in a thread that nobody has to wait for, unlike an executor's, which delays the exit."""
+
+    def __init__(self, work: Callable[[], T], seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._thread.start()
+
+    def result(self) -> T | None:
+        """None if its time has run out."""
+        self._thread.join(max(self._deadline - time.monotonic(), 0))
+        if self._errors:
+            raise self._errors[0]
+        return self._results[0] if self._results else None
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._results.append(work())
+        except BaseException as error:
+            self._errors.append(error)

@@ -1,0 +1,198 @@
+"""Whether a model fits a TPU: its parallelism, its context, HBM and the disk."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tpuctl.preflight import memory, sizing
+from tpuctl.preflight.check import Check
+from tpuctl.preflight.memory import GIB, gib
+from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.accelerators import Accelerator
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args
+
+# With these, vLLM may not see the model or the memory that the sums are about.
+_BEYOND_THE_SUMS = ("config", "hf-overrides", "hf-config-path", "num-gpu-blocks-override")
+_EDGE = 0.97  # of the usable memory: compiled programs and the runtime take some too
+_ESTIMATE_SLACK = 0.75
+_MOST_UTILISATION = 0.98
+_BOOT_DISK_GIB, _SYSTEM_GIB, _INSTALL_GIB = 100, 15, 45
+
+
+@dataclass(frozen=True)
+class Fit:
+    server: Server
+    facts: ModelFacts
+    tpu: Accelerator
+    args: Args  # with the defaults
+
+    def checks(self, env: Mapping[str, str], chip_hour: float | None) -> list[Check]:
+        parallelism = self._parallelism(chip_hour)
+        found = [
+            parallelism,
+            *([] if parallelism.status == "fail" else [self._memory()]),
+            *self._context(env),
+        ]
+        unread = [f"--{name}" for name in self.args if name.partition(".")[0] in _BEYOND_THE_SUMS]
+        if unread := unread or (["serve.launcher"] if self.server.launcher else []):
+            found = [check.softened(f"unless {unread[0]} changes that") for check in found]
+        return [*found, self._disk()]
+
+    def _parallelism(self, chip_hour: float | None) -> Check:
+        tensor, facts, there = memory.degree(self.args, "tensor"), self.facts, self.tpu.devices_per_host
+        used = _devices_used(self.args)
+        best = sizing.tensor_parallel_sizes(self.args, facts, there)[-1]
+        hint = f"Remove tensor-parallel-size, and tpuctl uses {best}."
+        if used > there:
+            return _too_few_devices(self.args, self.tpu)
+        if not facts.splits_over(tensor):
+            heads = f"{facts.heads} attention heads" if facts.heads % tensor else f"{facts.kv_heads} KV heads"
+            message = f"Tensor parallelism {tensor} does not divide the {heads} of {self.server.model}."
+            return Check("parallelism", "fail", message, hint)
+        if used == there:
+            return Check("parallelism", "pass", f"Tensor parallelism {tensor}, on {used} of {there} devices.")
+        idle_chips = (there - used) / self.tpu.family.devices_per_chip
+        cost = f", at ${idle_chips * chip_hour:.2f} an hour" if chip_hour else ", and still billed"
+        if best <= tensor:
+            replicas = there // used * memory.degree(self.args, "data")
+            hint = (
+                f"Use a smaller TPU, or run {replicas} replicas: "
+                f"--set serve.args.data-parallel-size={replicas}"
+            )
+        return Check(
+            "parallelism", "warning", f"{there - used} of {there} devices would sit unused{cost}.", hint
+        )
+
+    def _memory(self) -> Check:
+        likely = memory.budget(self.facts, self.args, self.tpu.family.hbm_gib)
+        context = memory.context_length(self.args) or 1
+        sums = (
+            f"{gib(likely.weight_bytes)} of weights + {gib(context * likely.bytes_per_token)} of KV cache "
+            f"({context:,} tokens x {likely.bytes_per_token / 1024:g} KiB) = {gib(likely.needs(context))}, "
+            f"against {gib(likely.usable_bytes)} usable ({likely.devices} x {likely.hbm_gib:g} GiB x "
+            f"{likely.utilisation:g})."
+        )
+        if likely.needs(context) <= likely.usable_bytes * _EDGE:
+            return Check("fit", "pass", f"{sums} The cache holds about {likely.tokens:,} tokens.")
+        # Each doubt is settled in the recipe's favour before it is refused.
+        share = _ESTIMATE_SLACK if not self.facts.counted else 1
+        share = 0.4 if memory.quantises_while_loading(self.facts, self.args) else share
+        best = replace(
+            likely, hbm_gib=self.tpu.family.nominal_hbm_gib, weight_bytes=likely.weight_bytes * share
+        )
+        plain = self.facts.plain_cache and not any(name.startswith("additional-config") for name in self.args)
+        if best.needs(context if plain else 0) > best.usable_bytes:
+            message = f"{self.server.model} does not fit a {self.tpu.name}: {sums}"
+            return Check("fit", "fail", message, self._remedies(likely, context))
+        message = f"{self.server.model} may not fit a {self.tpu.name}: {sums}"
+        return Check("fit", "warning", message, self._remedies(likely, context))
+
+    def _remedies(self, budget: memory.Budget, context: int) -> str:
+        found = []
+        inside = replace(budget, utilisation=budget.utilisation * _EDGE)
+        if context > (shorter := sizing.longest_context(inside, margin=1)) > 0:
+            found.append(f"the longest context that would work: --set serve.args.max-model-len={shorter}")
+        roomy = replace(budget, utilisation=_MOST_UTILISATION)
+        if (
+            budget.utilisation < memory.DEFAULT_UTILISATION
+            and roomy.needs(context) <= roomy.usable_bytes * _EDGE
+        ):
+            found.append(f"more of the memory: --set serve.args.gpu-memory-utilization={_MOST_UTILISATION}")
+        args = {name: value for name, value in self.server.args.items() if name != "tensor-parallel-size"}
+        types = sorted(
+            types_that_fit(self.facts, args),
+            key=lambda t: (t.generation != self.tpu.generation, total_hbm(t)),
+        )
+        unset = " --set serve.args.tensor-parallel-size=" if args != self.server.args else ""
+        if types and types[0] == self.tpu:
+            found.append(f"all of this TPU's chips:{unset}")
+        elif types:
+            found.append(f"the smallest TPU that would work: --set tpu.type={types[0].name}{unset}")
+        if not found:
+            return "No single-host TPU holds it. Use a quantised or a smaller model."
+        return "Try " + "\nor ".join(found)
+
+    def _context(self, env: Mapping[str, str]) -> list[Check]:
+        context, longest = memory.context_length(self.args), self.facts.longest
+        allowed = env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
+        if not (context and longest):
+            return []
+        if context <= longest:
+            return [Check("context", "pass", f"{context:,} tokens, of the model's {longest:,}.")]
+        message = f"A context of {context:,} tokens is longer than the {longest:,} of {self.server.model}."
+        return [
+            Check(
+                "context",
+                "warning" if allowed else "fail",
+                message,
+                f"Try --set serve.args.max-model-len={longest}",
+            )
+        ]
+
+    def _disk(self) -> Check:
+        """The agent makes the same choice on the VM, from the real figures."""
+        size, ram = self.facts.download_bytes, self.tpu.family.single_host[self.tpu.size] * 1e9
+        if self.server.download_dir:
+            return Check(
+                "disk", "pass", f"{gib(size)} of weights go to {self.server.download_dir}, or else to memory."
+            )
+        if size <= (_BOOT_DISK_GIB - _SYSTEM_GIB - _INSTALL_GIB) * GIB:
+            return Check(
+                "disk", "pass", f"{gib(size)} of weights fit the boot disk, beside the install or image."
+            )
+        if size < ram * 0.75:
+            return Check(
+                "disk", "pass", f"{gib(size)} of weights go to memory, so a reboot fetches them again."
+            )
+        sure = size > max(ram * 0.8, _BOOT_DISK_GIB * GIB) and (self.facts.stored_bytes or self.facts.counted)
+        return Check(
+            "disk",
+            "fail" if sure else "warning",
+            f"{gib(size)} of weights {'do' if sure else 'may'} not fit the {_BOOT_DISK_GIB} GiB boot disk "
+            f"beside the install, nor the VM's {ram / 1e9:.0f} GB of memory.",
+            "Use a larger TPU, whose VM has more memory.",
+        )
+
+
+def without_facts(server: Server, tpu: Accelerator) -> list[Check]:
+    why = "its shape could not be read" if server.from_hub else "it is on the VM"
+    unchecked = Check.not_made(
+        "fit",
+        f"that {server.model} fits: {why}.",
+        "Parallelism and context that the recipe leaves out are chosen on the VM.",
+    )
+    too_many = _devices_used(server.args) > tpu.devices_per_host
+    return [_too_few_devices(server.args, tpu), unchecked] if too_many else [unchecked]
+
+
+def _devices_used(args: Args) -> int:
+    return math.prod(memory.degree(args, kind) for kind in ("tensor", "pipeline", "data"))
+
+
+def _too_few_devices(args: Args, tpu: Accelerator) -> Check:
+    used, there = _devices_used(args), tpu.devices_per_host
+    hint = "Remove tensor-parallel-size, and tpuctl uses the largest that works."
+    if used // memory.degree(args, "tensor") > there:
+        hint = "Lower the data or pipeline parallelism."
+    return Check(
+        "parallelism", "fail", f"The parallelism needs {used} devices, and a {tpu.name} has {there}.", hint
+    )
+
+
+def types_that_fit(facts: ModelFacts, args: Args) -> list[Accelerator]:
+    """With room to spare, at the context that is asked for or else the usual one."""
+    context = memory.context_length(args) or sizing.usual_context(facts)
+    fitting = []
+    for tpu in accelerators.for_serving():
+        full = {**sizing.default_args(args, facts, tpu.devices_per_host, tpu.family.hbm_gib), **args}
+        budget = memory.budget(facts, full, tpu.family.hbm_gib)
+        enough_devices = budget.devices * memory.degree(full, "data") <= tpu.devices_per_host
+        if enough_devices and budget.needs(context) <= budget.usable_bytes * _EDGE:
+            fitting.append(tpu)
+    return fitting
+
+
+def total_hbm(tpu: Accelerator) -> float:
+    return tpu.devices_per_host * tpu.family.hbm_gib

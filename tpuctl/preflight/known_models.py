@@ -1,0 +1,37 @@
+"""The shapes of common models, for when the Hub cannot be read."""
+
+from tpuctl.preflight.model_facts import ModelFacts
+
+# Billions of parameters, layers, heads, KV heads, head width, positions.
+_SHAPES = {
+    "meta-llama/Llama-3.1-8B meta-llama/Llama-3.1-8B-Instruct": (8.030, 32, 32, 8, 128, 131072),
+    "meta-llama/Llama-3.1-70B-Instruct meta-llama/Llama-3.3-70B-Instruct": (70.554, 80, 64, 8, 128, 131072),
+    "meta-llama/Llama-2-7b-chat-hf": (6.738, 32, 32, 32, 128, 4096),
+    "Qwen/Qwen2-7B-Instruct": (7.616, 28, 28, 4, 128, 32768),
+    "Qwen/Qwen3-32B": (32.762, 64, 64, 8, 128, 40960),
+    "mistralai/Mistral-7B-Instruct-v0.2": (7.242, 32, 32, 8, 128, 32768),
+    "google/gemma-2b-it": (2.506, 18, 8, 1, 256, 8192),
+    "gpt2 openai-community/gpt2": (0.124, 12, 12, 12, 64, 1024),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (0.1345, 30, 9, 3, 64, 8192),
+}
+_GATED = ("meta-llama/", "google/gemma")
+
+
+def known_facts(model: str) -> ModelFacts | None:
+    wanted = model.lower().replace("/meta-llama-3.1", "/llama-3.1")  # their earlier names
+    for names, (billions, layers, heads, kv_heads, head_dim, positions) in _SHAPES.items():
+        if wanted in names.lower().split():
+            return ModelFacts(
+                layers=layers,
+                heads=heads,
+                kv_heads=kv_heads,
+                head_dim=head_dim,
+                parameters=round(billions * 1e9),
+                positions=positions,
+                longest=positions,
+            )
+    return None
+
+
+def is_known_to_be_gated(model: str) -> bool:
+    return model.lower().startswith(_GATED)

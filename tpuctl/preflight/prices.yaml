@@ -1,0 +1,16 @@
+# US dollars for one chip and one hour, by generation, region and kind of capacity. These are list prices
+# from public copies of Google's billing catalogue, and spot prices move.
+v6e:
+  us-east5: {on-demand: 2.70, spot: 1.40, flex-start: 1.35, date: 2026-08}
+  europe-west4: {on-demand: 2.97, spot: 1.78, flex-start: 1.35, date: 2026-08}
+  asia-northeast1: {on-demand: 3.24, date: 2026-08}
+v5litepod:
+  us-west4: {on-demand: 1.20, spot: 0.58, flex-start: 0.60, date: 2026-08}
+  us-central1: {on-demand: 1.20, date: 2024-12}
+  us-west1: {on-demand: 1.20, date: 2024-12}
+  us-south1: {on-demand: 1.416, date: 2024-12}
+  europe-west4: {on-demand: 1.56, date: 2024-12}
+v5p:
+  us-east5: {on-demand: 4.20, spot: 2.42, date: 2024-12}
+v4:
+  us-central2: {on-demand: 3.22, date: 2024-12}

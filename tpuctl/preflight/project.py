@@ -1,0 +1,156 @@
+"""Whether the project can have this TPU: the login, the API, the zones, quota and buckets."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+
+from tpuctl.cloud.provider import ApiDisabledError, Provider, Survey, ZoneBarredError
+from tpuctl.errors import CredentialsError, QuotaError, TpuctlError
+from tpuctl.preflight.check import Check, Started
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.models import Recipe, Tpu
+
+SECONDS = 12
+_BUCKET = re.compile(r"gs://([a-z0-9][\w.-]{1,220}[a-z0-9])")
+_MOST_BUCKETS = 8
+
+
+def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
+    tpu = recipe.tpu
+    found, survey = check_login(provider, str(tpu.project), tpu.zones[0])
+    if not survey:
+        return found
+    buckets = list(dict.fromkeys(_BUCKET.findall(json.dumps(recipe.to_json()))))[:_MOST_BUCKETS]
+    work = {
+        "zone": functools.partial(_zones, survey, tpu),
+        "quota": functools.partial(_quota, survey, tpu),
+        **{f"bucket {name}": functools.partial(_bucket, survey, name, tpu.zones) for name in buckets},
+    }
+    started = {
+        what: Started(functools.partial(_or_warning, what, one), SECONDS / 2) for what, one in work.items()
+    }
+    return found + [
+        one.result() or _unchecked(what, "Google did not answer in time.") for what, one in started.items()
+    ]
+
+
+def check_login(provider: Provider, project: str, zone: str) -> tuple[list[Check], Survey | None]:
+    """One call shows both that the credentials are good and that the API is on."""
+    account, survey = provider.account(), provider.survey()
+    login = Check("credentials", "pass", f"Signed in as {account}.")
+    try:
+        survey.types_in(zone)
+    except ZoneBarredError:
+        pass
+    except CredentialsError as error:
+        return [Check.failed("credentials", error)], None
+    except ApiDisabledError as error:
+        return [login, Check.failed("api", error)], None
+    except TpuctlError as error:
+        return [Check.not_made("api", f"project {project}, as {account}. {error.message}", error.hint)], None
+    return [login, Check("api", "pass", f"The TPU API is on in project {project}.")], survey
+
+
+def check_runtime(tpu: Tpu) -> Check:
+    """Google accepts a runtime of another generation, and JAX fails on it later."""
+    shape, runtime = accelerators.lookup(tpu.type), tpu.runtime_version
+    if not shape:
+        return Check.not_made("runtime", f"{runtime} for a generation that tpuctl does not know.")
+    right = shape.family.runtime
+    if runtime in (None, right):
+        return Check("runtime", "pass", f"{right} is the runtime for {tpu.type}.")
+    hint = f"Remove tpu.runtime_version, and tpuctl uses {right}."
+    if runtime not in {family.runtime for family in accelerators.FAMILIES.values()}:
+        return Check.not_made("runtime", f"that runtime {runtime} suits {tpu.type}.", hint)
+    if shape.generation == "v6e":  # the one mismatch that is known to fail
+        return Check(
+            "runtime", "fail", f"Runtime {runtime} is for another generation: JAX finds no v6e on it.", hint
+        )
+    return Check(
+        "runtime", "warning", f"Runtime {runtime} is for another generation, so JAX may find no TPU.", hint
+    )
+
+
+def _or_warning(what: str, check: Callable[[], Check]) -> Check:
+    try:
+        return check()
+    except TpuctlError as error:
+        return _unchecked(what, error.message, error.hint)
+
+
+def _unchecked(what: str, why: str, hint: str | None = None) -> Check:
+    return Check.not_made(what.split()[0], f"the {what}. {why}", hint)
+
+
+def _offers(survey: Survey, zones: list[str]) -> dict[str, frozenset[str] | None]:
+    """The types in each zone, or None where that could not be read."""
+
+    def types_in(zone: str) -> frozenset[str] | None:
+        try:
+            return survey.types_in(zone)
+        except TpuctlError as error:
+            return frozenset() if isinstance(error, ZoneBarredError) else None
+
+    started = {zone: Started(functools.partial(types_in, zone), SECONDS / 4) for zone in zones}
+    return {zone: answer.result() for zone, answer in started.items()}
+
+
+def _zones(survey: Survey, tpu: Tpu) -> Check:
+    offers = _offers(survey, tpu.zones)
+    if not (
+        lacking := [zone for zone, types in offers.items() if types is not None and tpu.type not in types]
+    ):
+        if unread := [zone for zone, types in offers.items() if types is None]:
+            return _unchecked("zone", f"Google did not say what {', '.join(unread)} offers.")
+        return Check("zone", "pass", f"{tpu.type} is offered in {', '.join(tpu.zones)}.")
+    shape = accelerators.lookup(tpu.type)
+    offers |= _offers(survey, [zone for zone in (shape.family.zones if shape else ()) if zone not in offers])
+    elsewhere = [zone for zone, types in offers.items() if types is None or tpu.type in types]
+    sure = lacking == tpu.zones and any(offers.values())  # lists that are all empty prove nothing
+    return Check(
+        "zone",
+        "fail" if sure else "warning",
+        f"{tpu.type} is not offered to this project in {', '.join(lacking)}.",
+        f"Try --zone with one of: {', '.join(elsewhere)}." if elsewhere else "Check tpu.type and tpu.zones.",
+    )
+
+
+def _quota(survey: Survey, tpu: Tpu) -> Check:
+    """The limit, not what is left of it: Google's refusal of a create says that, at no cost."""
+    if tpu.capacity == ["reserved"]:
+        return Check("quota", "pass", "A reservation brings its own quota.")
+    needed = int(tpu.type.partition("-")[2])
+    limits = {
+        f"{capacity} in {zone}": limit
+        for capacity in tpu.capacity
+        if capacity != "reserved"
+        for zone, limit in survey.quota(tpu.type, capacity, tpu.zones).items()
+    }
+    short = {where: limit for where, limit in limits.items() if limit is None or 0 <= limit < needed}
+    if not short:
+        return Check("quota", "pass", f"The project's limit allows {tpu.type}: {', '.join(limits)}.")
+    listed = ", ".join(
+        f"{'none stated' if limit is None else limit} for {where}" for where, limit in short.items()
+    )
+    sure = short == limits and None not in short.values() and "reserved" not in tpu.capacity
+    return Check(
+        "quota",
+        "fail" if sure else "warning",
+        f"{tpu.type} needs a quota of {needed}, and the project has {listed}.",
+        f"Try another zone or capacity, or ask at https://console.cloud.google.com/iam-admin/quotas?project={tpu.project}",
+        QuotaError,
+    )
+
+
+def _bucket(survey: Survey, name: str, zones: list[str]) -> Check:
+    regions = survey.bucket_regions(name)
+    if not (far := [zone for zone in zones if accelerators.region_of(zone) not in regions]):
+        return Check("bucket", "pass", f"gs://{name} is in the TPU's region.")
+    return Check(
+        "bucket",
+        "warning",
+        f"gs://{name} is in {' and '.join(regions)}, "
+        f"so every byte that a TPU in {', '.join(far)} reads is billed as transfer.",
+        f"Use a bucket in {accelerators.region_of(far[0])}.",
+    )

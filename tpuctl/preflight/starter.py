@@ -1,0 +1,81 @@
+"""A first recipe for a model, on the cheapest TPU that holds it."""
+
+import json
+from dataclasses import dataclass
+
+from tpuctl.errors import RecipeError
+from tpuctl.preflight import fit, memory, sizing
+from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.preflight.prices import Prices
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.serve import Server
+
+
+@dataclass(frozen=True)
+class Choice:
+    tpu_type: str
+    zone: str | None
+    per_hour: float | None
+    why: str
+
+
+def choose(
+    server: Server, facts: ModelFacts | None, prices: Prices, tpu_type: str | None, zone: str | None
+) -> Choice:
+    """By the on-demand price. A TPU with no known price comes after those that have one."""
+    if tpu_type:
+        shape = accelerators.lookup(tpu_type)
+        places = [(tpu_type, z) for z in ([zone] if zone else shape.family.zones if shape else [])]
+        why = "As asked."
+    else:
+        assert facts
+        fitting = sorted(fit.types_that_fit(facts, server.args), key=fit.total_hbm)
+        if not fitting:
+            raise RecipeError(
+                f"No single-host TPU holds {server.model}: "
+                f"its weights are {memory.gib(memory.weight_bytes(facts, {}))}, "
+                f"and its {facts.heads} attention heads must divide evenly among the chips.",
+                "Choose a quantised or a smaller model, or a shorter --context.",
+            )
+        offered = [(tpu.name, z) for tpu in fitting for z in tpu.family.zones if zone in (None, z)]
+        places = offered or [(tpu.name, str(zone)) for tpu in fitting]
+        why = f"The cheapest that holds the model. These do: {', '.join(tpu.name for tpu in fitting)}."
+    choices = [Choice(name, z, prices.per_hour(name, z, "on-demand"), why) for name, z in places]
+    unplaced = Choice(str(tpu_type), None, None, why)
+    return min(choices, key=lambda choice: (choice.per_hour is None, choice.per_hour or 0), default=unplaced)
+
+
+def write(name: str, server: Server, facts: ModelFacts | None, choice: Choice, gated: bool) -> str:
+    price = (
+        "Its price is unknown."
+        if choice.per_hour is None
+        else f"About ${choice.per_hour:.2f} an hour on demand."
+    )
+    context = memory.context_length(server.args)
+    longest = f" The model allows {facts.positions}." if facts and facts.positions else ""
+    lines = [
+        "# `tpuctl plan` checks this recipe and prints its cost. `tpuctl up` serves it.",
+        "# `tpuctl schema` gives your editor every field.",
+        f"name: {json.dumps(name)}",
+        "tpu:",
+        f"  # {choice.why}",
+        *(["  # vLLM calls its support for v5p experimental."] if choice.tpu_type.startswith("v5p") else []),
+        f"  type: {choice.tpu_type}",
+        f"  # {price} A list of zones is tried in order.",
+        f"  zone: {choice.zone}" if choice.zone else "  # zone: us-east5-a",
+        "  # capacity: spot  # cheaper, and Google may take it back",
+        "serve:",
+        f"  model: {server.model if server.from_hub else json.dumps(server.model)}",
+        *([f"  revision: {json.dumps(server.revision)}"] if server.revision else []),
+        "  # vLLM's flags. Tensor parallelism follows the TPU unless you set it.",
+        "  args:",
+        f"    # Prompt and answer together, in tokens.{longest}",
+        f"    max-model-len: {context}" if context else f"    # max-model-len: {sizing.usual_context(facts)}",
+        *(["# The model is gated: accept its licence on the Hub, and export HF_TOKEN."] if gated else []),
+        *(["secrets: [HF_TOKEN]"] if gated else []),
+        "limits:",
+        "  # The TPU deletes itself after this long. `tpuctl extend 2h` adds to it.",
+        "  lifetime: 4h",
+        "  # idle: 1h  # or after this long without use",
+    ]
+    return "\n".join(lines) + "\n"
