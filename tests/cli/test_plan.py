@@ -169,3 +169,36 @@ def test_validate_refuses_a_typo_and_only_warns_of_a_misfit(world, google, hub):
     assert "--max-num-seqs" in world("validate", "qwen2-v6e", "--set=serve.args.max-nun-seqs=1", code=2).err
     assert "`up` refuses it" in world("validate", "qwen2-v6e", *TP8).json["warnings"][0]
     assert google.seen == hub.seen == []
+
+
+def test_a_misspelt_flag_has_its_line_and_comes_with_the_other_errors(world):
+    world.recipe.write_text(
+        "tpu: {type: v6e-1}\nserve:\n  model: gpt2\n  args:\n    max-model-lne: 4\nlimits: {idle: 4}"
+    )
+    message = world("validate", world.recipe, code=2).json["error"]["message"]
+
+    assert re.search(r"(?s)demo.yaml:6: limits.idle.*demo.yaml:5: .*Did you mean --max-model-len", message)
+
+
+def test_a_recipes_own_hub_gets_the_token_only_if_the_recipe_lists_it(world, hub, monkeypatch):
+    hub.publish("acme/model")
+    monkeypatch.setenv("HF_TOKEN", GOOD_TOKEN)
+    monkeypatch.delenv("HF_ENDPOINT")
+    plan = ["plan", world.recipe, "--set=serve.model=acme/model", f"--set=env.HF_ENDPOINT={hub.endpoint}"]
+
+    assert hub.endpoint in world(*plan).json["warnings"][0]
+    assert GOOD_TOKEN not in repr(hub.seen)
+    assert "It gets your HF_TOKEN." in world(*plan, "--set=secrets=HF_TOKEN").json["warnings"][0]
+    assert GOOD_TOKEN in repr(hub.seen)
+
+
+def test_weights_are_weighed_even_if_the_shape_is_not_known(world, hub):
+    hub.publish("acme/odd", {"config.json": b"{}"}, parameters=70 * 10**9)
+
+    assert "130.39 GiB of weights" in world.up("serve.model=acme/odd", code=2).err
+    assert (
+        statuses(world("plan", world.recipe, "--set=serve.model=acme/odd", "--set=tpu.type=v6e-8").json)[
+            "shape"
+        ]
+        == "warning"
+    )

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ WARNING = "(APIServer pid=6) WARNING 01-02 03:04:05 [utils.py:1] "
 HARMLESS = [
     "Failed to import from vllm._C: ModuleNotFoundError('vllm._C')",
     "Pin memory is not supported on TPU.",
+    "[W102 03:04:05.6 socket.cpp:7] [c10d] Name or service not known",
     f"{WARNING}A low ulimit can cause `OSError: [Errno 24] Too many open files`",
     f"{WARNING}UnsupportedArchitectureError: Falling back to vLLM-native code",
     f"{WARNING}Could not write the compile cache: No space left on device",
@@ -61,7 +64,7 @@ ENGINE_ERRORS = [
     (
         "JaxRuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.",
         "hbm_exhausted",
-        "utilization=0.83",
+        "before it had a KV cache",
     ),
     ("ValueError: RESOURCE_EXHAUSTED: Attempting to allocate 448.00M.", "hbm_exhausted", "more chips"),
     (
@@ -148,7 +151,19 @@ OTHER_LOGS = [
         "other hosts",
     ),
     ([READY, f"{API}ValueError: one bad request", DEAD], "engine_died", "dmesg"),
-    ([READY, f"{ENGINE}XlaError: Ran out of memory in memory space hbm", DEAD], "hbm_exhausted", "hbm"),
+    (
+        [READY, f"{ENGINE}XlaError: Ran out of memory in memory space hbm", DEAD],
+        "hbm_exhausted",
+        "utilization=0.83",
+    ),
+    ([READY, f"{API}Cannot fetch an image: Name or service not known", DEAD], "engine_died", "dmesg"),
+    (
+        ['Error response from daemon: Get "https://r.example/v2/": context deadline exceeded'],
+        "no_route",
+        "NAT",
+    ),
+    (["curl: (28) Connection timed out after 9 ms"], "no_route", "NAT"),
+    (["Network is unreachable", "OSError: No space left on device"], "disk_full", "disk"),
     (
         [f"{ENGINE}UnsupportedArchitectureError: x", f"{ENGINE}OSError: No space left on device"],
         "disk_full",
@@ -174,9 +189,7 @@ def test_each_known_failure_is_found_among_harmless_lines_and_wrappers(log, caus
 
 
 def test_every_cause_has_a_case():
-    assert {rule.cause for rule in [*rules.CAUSES, *rules.FALLBACKS, *rules.LAST_RESORTS]} == {
-        c[1] for c in CASES
-    }
+    assert {rule.cause for rule in itertools.chain(*rules.TIERS)} == {c[1] for c in CASES}
 
 
 def test_the_first_cause_wins():
@@ -191,6 +204,8 @@ def test_the_first_cause_wins():
         HARMLESS,
         ["OSError: No space left on device", READY, "INFO:     Shutting down"],
         [f"{ENGINE}UnsupportedArchitectureError: x", f"{ENGINE}KeyError: 'rope'"],
+        ["E: Could not get lock /var/lib/apt/lists/lock", "E: Unable to locate package x"],
+        ["W: (101: Network is unreachable)", "Fetched 9 MB in 1s", "E: Unable to locate package x"],
         ["E: Could not open lock file /var/lib/dpkg/lock (13: Permission denied)"],
         ["requests.HTTPError: 403 Client Error: Forbidden for url: https://example.com/wheel"],
     ],

@@ -32,6 +32,7 @@ def checks(model, tpu_type, *sets, **changed_facts):
     [
         ((QWEN2, "v6e-8", f"{TP}=8"), "parallelism", "fail", "28 attention heads"),
         ((LLAMA8, "v5p-8", f"{TP}=8"), "parallelism", "fail", "needs 8 devices, and a v5p-8 has 4"),
+        ((QWEN2, "v6e-1", f"{TP}=4", "serve.args.hf-overrides={a: 1}"), "parallelism", "fail", "needs 4"),
         (("/on/the/vm", "v6e-1", f"{TP}=2"), "parallelism", "fail", "needs 2 devices"),
         ((QWEN2, "v6e-8"), "parallelism", "warning", "4 of 8 devices would sit unused, at $10.80 an hour"),
         ((LLAMA70, "v6e-4"), "fit", "fail", "131.42 GiB of weights"),
@@ -41,7 +42,7 @@ def checks(model, tpu_type, *sets, **changed_facts):
         ((LLAMA70, "v6e-4", "serve.args.config=my.yaml"), "fit", "warning", "unless --config"),
         ((LLAMA70, "v6e-8", f"{TP}=1"), "fit", "fail", "all of this TPU's chips"),
         ((LLAMA8, "v5e-1"), "fit", "fail", "does not fit"),
-        ((LLAMA8, "v6e-1", f"{CONTEXT}=131072"), "fit", "fail", "max-model-len=102144"),
+        ((LLAMA8, "v6e-1", f"{CONTEXT}=131072"), "fit", "fail", "max-model-len=101888"),
         ((LLAMA8, "v6e-1", f"{CONTEXT}=110000"), "fit", "warning", "may not fit"),
         ((LLAMA8, "v6e-1", f"{CONTEXT}=auto"), "fit", "pass", "about 109,2"),
         ((QWEN2, "v6e-1", f"{CONTEXT}=64k"), "context", "fail", "max-model-len=32768"),

@@ -31,6 +31,12 @@ def review(args, **install):
         ("--additional-config.a.b 1", "--additional-config.a.b 1", "pass", ""),
         ({"additional-config": {"a": False}}, '--additional-config {"a": false}', "pass", ""),
         ("--max-modle-len 9", None, "fail", "Did you mean --max-model-len?"),
+        ("--device-memory-utilization 0.3", "--gpu-memory-utilization 0.3", "pass", ""),
+        ("--max-model-len 1.5k --gpu-memory-utilization 1", None, "pass", ""),
+        ("--gpu-memory-utilization 90", None, "fail", "a share of 1"),
+        ("--max-model-len 4,096", None, "fail", "a number of tokens"),
+        ('--limit-mm-per-prompt {"image":0}', None, "fail", "single quotes"),
+        ("--seed 1 # a comment\n--max-num-seqs 2 2>&1 | tee log", "--seed 1 --max-num-seqs 2", "pass", ""),
         ("--max-num 9", None, "fail", "ambiguous"),
         ("--max-num-seqs", None, "fail", "needs a value"),
         ({"seed": False}, None, "fail", "needs a value"),
@@ -66,3 +72,8 @@ def test_only_a_known_version_refuses(install, status, version):
 
 def test_the_default_versions_have_lists():
     assert {vllm.PINNED_VERSION, vllm.PINNED_IMAGE_VERSION} <= set(known_versions())
+
+
+def test_an_unknown_version_gets_switches_in_their_right_form_too():
+    assert review("--enable-prefix-caching off", version="0.34.0")[0] == "--no-enable-prefix-caching"
+    assert "Write it in full" in review("--tensor-parallel 8", version="0.34.0")[1].text

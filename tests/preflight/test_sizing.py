@@ -55,7 +55,7 @@ def test_tensor_parallelism(model, tpu_type, args, expected):
     [
         (LLAMA3, "v6e-1", 8192),
         (GPT2, "v6e-1", 1024),
-        (LLAMA2, "v5litepod-1", 3328),
+        (LLAMA2, "v5litepod-1", 3072),
         (LLAMA2, "v5litepod-4", 4096),
     ],
 )
@@ -89,7 +89,10 @@ def test_shapes_are_read_from_each_style_of_config():
         == read_facts({"text_config": gpt2}, GPT2.parameters, None)
         == GPT2
     )
-    assert read_facts({"n_layer": "many"}, 1, 1) is None
+    assert read_facts({"n_layer": "many"}, None, None) is None
+    assert (
+        read_facts({"text_config": {"model_type": "gemma3_text", "num_hidden_layers": 34}}, 1, 1).heads == 8
+    )
     assert default_args({}, None, 4, None) == {"tensor-parallel-size": 4, "max-model-len": 2048}
 
 

@@ -42,6 +42,10 @@ def test_the_parser_is_asked_before_a_working_server_is_stopped(project, cli):
     status = cli("status", "--json").json
     assert (status["state"], status["diagnosis"], status["cost"]["per_hour"]) == ("ready", None, 2.7)
 
+    project.hub.publish("acme/other")
+    cli("restart", "--set", "serve.args.unknown=1", "--set", "serve.model=acme/other", code=2)
+    assert (project.server()["pid"], cli("status", "--json").json["models"]) == (before, ["acme/tiny"])
+
     assert "Flags: done" in cli("restart", "--set", "serve.args.seed=1").err
     assert project.server()["argv"].count("--seed") == 1
 

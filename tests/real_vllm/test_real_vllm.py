@@ -13,7 +13,7 @@ from tests.support.project import Project, steps_of
 from tests.support.tools import REPOSITORY, eventually
 from tests.support.wheels import make_wheel
 from tpuctl.engines.vllm import PINNED_VERSION, Vllm
-from tpuctl.preflight import flags, memory
+from tpuctl.preflight import flags, memory, sizing
 from tpuctl.preflight.known_models import known_facts
 from tpuctl.preflight.model_access import check_access, hub_endpoint
 from tpuctl.recipe.loader import Overrides, load
@@ -180,7 +180,7 @@ def test_real_failures_are_diagnosed(project):
         "tensor-parallel-size=", "max-model-len=8000", *(f"{name}={value}" for name, value in args.items())
     )
     reported = int(re.search(r"max-model-len=(\d+)", error["hint"])[1])
-    expected = memory.budget(known_facts(MODEL), args, HBM_GIB).tokens
+    expected = sizing.longest_context(memory.budget(known_facts(MODEL), args, HBM_GIB), margin=1)
     print(f"Longest context: {reported} tokens by vLLM, {expected} by tpuctl")
     assert (error["cause"], expected) == ("context_too_long", pytest.approx(reported, rel=0.05))
 

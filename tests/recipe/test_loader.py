@@ -101,6 +101,9 @@ def test_durations(read, typed, seconds):
         (MINIMAL + "  args: --tensor-parallel-size $TP\n", r":5: serve.args: .*\$TP is a shell variable"),
         ("tpu:\n  type: v6e-1\n  zone: ${ZONE}", r":3: tpu.zones: \$\{ZONE\} is a shell variable"),
         (MINIMAL + "env: {WANDB_API_KEY: x}\n", r"list it under `secrets`"),
+        (MINIMAL + "  args:\n    seed: 1\n    host: 0.0.0.0\n", r":7: serve.args: --host"),
+        (MINIMAL + "  args: {x: '" + '{"a":' * 900 + "1" + "}" * 900 + "'}", r"nests more than"),
+        (MINIMAL + "  args: --x " + "y" * 900_000, r"over 30000 characters"),
         (MINIMAL + "x: " + "[" * 5000, r":5: .*nest"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
@@ -143,6 +146,11 @@ def test_flags_that_tpuctl_owns_are_adopted(read):
 
     assert pasted == read(MINIMAL + "  port: 9\n  revision: v2\n  name: n\n  download_dir: /w")
     assert read(MINIMAL, "serve.model=https://huggingface.co/a/b/tree/v2").serve[0].revision == "v2"
+    for ref in ("refs/pr/1", "refs%2Fpr%2F1"):
+        assert (
+            read(MINIMAL, f"serve.model=hf.co/a/sk-{'model-' * 6}x/tree/{ref}").serve[0].revision
+            == "refs/pr/1"
+        )
 
 
 @pytest.mark.parametrize(

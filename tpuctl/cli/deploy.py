@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tpuctl import paths
 from tpuctl.cli import options, planning, prompts
 from tpuctl.cli.session import Session, session
 from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
@@ -59,7 +58,7 @@ def up(
         from tpuctl.lifecycle import guardian, tunnel
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.lifecycle.status import summarise
-        from tpuctl.recipe.loader import Overrides, load
+        from tpuctl.recipe.loader import Overrides
 
         run.progress.sandbox = sandbox
         run.creates_nothing = not run.context.store.live()
@@ -67,7 +66,7 @@ def up(
             raise UsageError("--run-setup is for the sandbox. On a real TPU a recipe's commands always run.")
         if no_tunnel and local_port:
             raise UsageError("--no-tunnel and --local-port contradict each other.", "Leave one of them out.")
-        requested = load(recipe, Overrides(sets or [], name, project, zone), paths.defaults_file())
+        requested = run.recipe(recipe, Overrides(sets or [], name, project, zone), skip_checks)
         deployment = _existing(run, requested.name, sandbox)
         existing = deployment.record if deployment else None
         link = tunnel.running(deployment) if deployment else None

@@ -65,6 +65,7 @@ def init(
         recipe = from_text(text)
         checks = check_fit(replace(plan, recipe=recipe), prices)
         if error := refusal(checks, can_skip=False):
+            error.hint = "Lower --context, or choose another --type."
             raise error
         warnings = [check.text for check in [*plan.access, *checks] if check.status != "pass"]
         for warning in warnings:

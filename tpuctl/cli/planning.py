@@ -6,7 +6,6 @@ import re
 import shlex
 from typing import TYPE_CHECKING, Any
 
-from tpuctl import paths
 from tpuctl.cli import options
 from tpuctl.cli.session import Session, session
 from tpuctl.cli.text import checklist
@@ -37,10 +36,10 @@ def plan(
         from tpuctl.lifecycle import preview, up
         from tpuctl.preflight import prices
         from tpuctl.preflight.check import refusal
-        from tpuctl.recipe.loader import Overrides, load, reload
+        from tpuctl.recipe.loader import Overrides, reload
 
         run.progress.sandbox, run.creates_nothing = sandbox, True
-        requested = load(recipe, Overrides(sets or [], name, project, zone), paths.defaults_file())
+        requested = run.recipe(recipe, Overrides(sets or [], name, project, zone), skip_checks)
         record = run.context.store.named(requested.name)
         existing = record if record and record.intent == "up" and record.state != "deleted" else None
         if existing:

@@ -2,7 +2,6 @@
 
 import json
 
-from tpuctl import paths
 from tpuctl.cli import options
 from tpuctl.cli.session import session
 from tpuctl.cli.text import table
@@ -23,10 +22,10 @@ def validate(
     with session(as_json, verbose) as run:
         from tpuctl.lifecycle.checks import check_offline
         from tpuctl.preflight.check import refusal
-        from tpuctl.recipe.loader import Overrides, load, warnings_for
+        from tpuctl.recipe.loader import Overrides, warnings_for
 
         run.creates_nothing, run.progress.sandbox = True, sandbox
-        loaded = load(recipe, Overrides(sets or [], name, project, zone), paths.defaults_file())
+        loaded = run.recipe(recipe, Overrides(sets or [], name, project, zone), skip_checks)
         loaded, checks = check_offline(loaded)
         checks = [check.softened("--skip-checks") if skip_checks else check for check in checks]
         if error := refusal(checks):

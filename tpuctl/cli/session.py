@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from tpuctl.cli.wiring import Wiring
     from tpuctl.lifecycle.context import Context
     from tpuctl.lifecycle.deployment import Deployment
+    from tpuctl.recipe.loader import Overrides
+    from tpuctl.recipe.models import Recipe
     from tpuctl.state.record import Record
 
 
@@ -52,6 +54,20 @@ class Session:
         self.current = Deployment(self.context, record)
         self.progress.sandbox = record.sandbox
         return self.current
+
+    def recipe(self, reference: str, overrides: "Overrides", skip_checks: bool) -> "Recipe":
+        from tpuctl import paths
+        from tpuctl.lifecycle.checks import flag_problems
+        from tpuctl.lifecycle.pins import Pins
+        from tpuctl.recipe.loader import load
+        from tpuctl.state.store import Store
+
+        def pins_of(name: str) -> Pins:
+            record = Store(paths.home(), lambda _: None).named(name)
+            return Pins(record.pins if record and record.intent == "up" else {})
+
+        review = None if skip_checks else functools.partial(flag_problems, pins_of=pins_of)
+        return load(reference, overrides, paths.defaults_file(), review)
 
     def refuse_json(self, mode: str) -> None:
         if self.as_json:

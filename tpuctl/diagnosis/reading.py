@@ -14,7 +14,7 @@ _EVIDENCE_LINES = 8
 _LONGEST_LINE = 2000
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PREFIX = re.compile(r"(?:\((?P<process>\S+) pid=\d+\) )?(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+ \[[^]]+\] ?)?")
-_ROUTINE = re.compile(r"INFO:|DEBUG:|non-default args")
+_ROUTINE = re.compile(r"INFO:|DEBUG:|non-default args|\[?[IW]\d{3,4} ")
 _EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 _WRAPPER = re.compile(r"Engine core initialization failed|EngineDeadError|UnsupportedArchitectureError")
 _DEATH = "engine core exited unexpectedly"  # only a warning, to vLLM
@@ -37,6 +37,7 @@ class _Line:
     whole: str
     text: str  # without vLLM's prefix
     from_engine: bool
+    from_api: bool
     routine: bool  # whatever it says, the program went on
 
 
@@ -63,15 +64,23 @@ def diagnose(log: Sequence[str], args: Args | None = None) -> Diagnosis:
         if _EXCEPTION.match(line.text) and not (line.routine or _WRAPPER.search(line.text))
         if line.from_engine or ready is None  # the API's own are those of single requests
     ]
-    for tier in (rules.CAUSES, rules.FALLBACKS, [] if exceptions else rules.LAST_RESORTS):
+    for tier in rules.TIERS[:-1] if exceptions else rules.TIERS:
         for number, line in enumerate(lines):
-            for rule in [] if line.routine else tier:
-                if match := re.search(rule.pattern, line.text):
+            of_one_request = ready is not None and line.from_api and tier is not rules.LAST_RESORTS
+            for rule in [] if line.routine or of_one_request else tier:
+                match = re.search(rule.pattern, line.text)
+                if match and not (
+                    _any(rule.unless_after, lines[:number]) or _any(rule.unless_before, lines[number + 1 :])
+                ):
                     return _explain(rule, match, args or {}, lines[number:])
     if first := next((line for line in exceptions if line.from_engine), None):
         shown = tail if first.whole in tail else [first.whole, "...", *tail]
         return Diagnosis(None, f"The engine's first error was: {first.text[:300]}", None, shown)
     return Diagnosis(None, "", None, tail)
+
+
+def _any(pattern: str | None, lines: list[_Line]) -> bool:
+    return bool(pattern) and any(re.search(str(pattern), line.text) for line in lines)
 
 
 def _explain(rule: Rule, match: re.Match[str], args: Args, onward: list[_Line]) -> Diagnosis:
@@ -101,4 +110,9 @@ def _without_frames(log: Sequence[str]) -> Iterator[_Line]:
         if text.strip() and not in_frames:
             quiet = prefix["level"] in ("DEBUG", "INFO", "WARNING") or bool(_ROUTINE.match(text))
             routine = quiet and _DEATH not in text
-            yield _Line(whole, text, (prefix["process"] or "").startswith(("Engine", "Worker")), routine)
+            process = prefix["process"] or ""
+            from_engine, from_api = (
+                process.startswith(("Engine", "Worker")),
+                process.lower().startswith("api"),
+            )
+            yield _Line(whole, text, from_engine, from_api, routine)

@@ -18,6 +18,8 @@ class Rule:
     pattern: str
     message: Words
     hint: Words
+    unless_after: str | None = None  # an earlier line that rules it out
+    unless_before: str | None = None  # a later line, which shows that the program got over it
 
 
 def _more_memory(_: re.Match[str], args: Args) -> str:
@@ -58,6 +60,10 @@ def _without_the_flags(match: re.Match[str], _: Args) -> str:
 
 _TOKEN = (
     "Accept the model's licence on the Hub, export an HF_TOKEN that can read it, and list it under `secrets`."
+)
+_APT_LOCK = "E: (?:Could not get lock|Unable to (?:acquire the dpkg|lock dir))"
+_HBM = (
+    r"(?i)out of memory in memory space hbm|Attempting to (?:allocate|reserve) \d|RESOURCE_EXHAUSTED.*\bhbm\b"
 )
 _ANY_TP = "Let tpuctl choose: --set serve.args.tensor-parallel-size="
 _OTHER_VERSION = "Try a newer install.version, or another serve.model."
@@ -144,11 +150,13 @@ CAUSES = [
     ),
     Rule(
         "hbm_exhausted",
-        r"(?i)ran out of memory in memory space hbm|Attempting to (?:allocate|reserve) [\d.]+"
-        r"|RESOURCE_EXHAUSTED.*\bhbm\b",
-        "The TPU ran out of its main memory (hbm).",
-        _less_hbm,
+        _HBM,
+        "The TPU ran out of its main memory (hbm) before it had a KV cache.",
+        "Use more chips, with tensor-parallel-size left out, or a quantised or smaller model. "
+        "A lower gpu-memory-utilization helps only later in the start-up.",
+        unless_after=r"KV cache size:|Init kv-cache|Precompile |Application startup complete",
     ),
+    Rule("hbm_exhausted", _HBM, "The TPU ran out of its main memory (hbm).", _less_hbm),
     Rule(
         "bad_flag", r"error: unrecognized arguments: (.*)", "This vLLM does not have: {0}", _without_the_flags
     ),
@@ -217,33 +225,41 @@ CAUSES = [
         "If you trust its authors: --set serve.args.trust-remote-code=true",
     ),
     Rule(
-        "apt_lock",
-        r"^E: (?:Could not get lock|Unable to (?:acquire the dpkg"
-        r"|lock dir))(?!.*Permission denied)(?!.*are you root)",
-        "apt is locked, as it is for some minutes after boot while the VM updates itself.",
-        "In install.setup, write `until sudo apt-get update; do sleep 10; done`, "
-        "and `sudo apt-get -o DPkg::Lock::Timeout=900 install ...`.",
-    ),
-    Rule(
         "docker_permission",
         r"(?i)permission denied while trying to connect to the docker (?:API|daemon)",
         "The VM's user may not use Docker.",
         "Write `sudo docker` in install.setup.host.",
     ),
+]
+
+# Programs often wait these out, so they count only where nothing above is found.
+PASSING = [
+    Rule(
+        "apt_lock",
+        rf"^{_APT_LOCK}(?!.*Permission denied)(?!.*are you root)",
+        "apt is locked, as it is for some minutes after boot while the VM updates itself.",
+        "In install.setup, write `until sudo apt-get update; do sleep 10; done`, "
+        "and `sudo apt-get -o DPkg::Lock::Timeout=900 install ...`.",
+        unless_before=rf"^(?!{_APT_LOCK}|N: )",
+    ),
     Rule(
         "no_route",
         # pip warns of each retry, and only its last one counts.
-        r"(?i)^(?!.*Retry\(total=[1-9]).*(?:Network is unreachable|No route to host"
-        r"|Temporary failure (?:in name )?resol"
-        r"|Could not resolve (?:host|')|Name or service not known|dns error|tcp connect error"
-        r"|client error \(Connect\)"
-        r"|Retry\(total=0.*(?:Connect|Proxy)|dial tcp .*(?:i/o timeout|no such host)"
-        r"|while waiting for connection"
-        r"|Could not connect to \S+:(?:80|443)\b|Failed to connect to \S+ port 443"
-        r"|couldn't connect to 'http)",
-        "The VM cannot reach the internet. Whatever the log says after that about versions is a consequence.",
-        "Give tpu.network a route out (its firewall, or Cloud NAT), or set env.HTTPS_PROXY.",
+        r"(?i)^(?!.*Retry\(total=[1-9]).*(?:Network is unreachable|No route to host|Could not resolve"
+        r"|Temporary failure (?:in name )?resol|Name or service not known|dns error|tcp connect error"
+        r"|client error \(Connect\)|Retry\(total=0.*(?:Connect|Proxy)|dial tcp .*(?:timeout|no such host)"
+        r"|while waiting for connection|https?://.*context deadline exceeded|curl: \((?:6|7|28)\)"
+        r"|(?:Could not|Failed to) connect to \S+(?::| port )(?:80|443)\b|couldn't connect to 'http"
+        r"|operation timed out)",
+        "The VM cannot reach the host that the log names: it has no route out, or the name is wrong. "
+        "Anything that follows about packages or versions is a consequence.",
+        "Give tpu.network a route to the internet (its firewall, or Cloud NAT), or set env.HTTPS_PROXY.",
+        unless_before=r"^(?:(?:Get|Hit):\d|Fetched [1-9]|Successfully|Downloading|Resolved \d)|Pull complete",
     ),
+]
+
+# These also wrap the causes above, so they count only where none of those is found.
+FALLBACKS = [
     Rule(
         "resolver_conflict",
         r"No solution found when resolving|ResolutionImpossible|have conflicting dependencies"
@@ -251,10 +267,6 @@ CAUSES = [
         "No set of package versions satisfies the install.",
         "Check install.version and install.python, and loosen or remove the pins in install.packages.",
     ),
-]
-
-# These also wrap the causes above, so they count only where none of those is found.
-FALLBACKS = [
     Rule(
         "no_tpu",
         r"Unable to initialize backend 'tpu'|No GPU/TPU found|Device' object has no attribute 'coords'",
@@ -292,3 +304,5 @@ LAST_RESORTS = [
         "Remove any TPU_* and JAX_* variables from env.",
     ),
 ]
+
+TIERS = [CAUSES, PASSING, FALLBACKS, LAST_RESORTS]

@@ -1,7 +1,11 @@
 """All checks of a recipe before anything is spent: the offline ones, the Hub's and the cloud's."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from typing import Any
+
+from pydantic import ValidationError
 
 from tpuctl.cloud.provider import Provider, Target
 from tpuctl.errors import CredentialsError
@@ -14,7 +18,11 @@ from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.fit import Fit, without_facts
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe import accelerators
+from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.problems import Problem
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.tree import is_null
 from tpuctl.state.record import Record
 
 
@@ -24,6 +32,22 @@ def settle_flags(recipe: Recipe, existing: Record | None) -> tuple[Recipe, list[
     reviews = [flags.review(server, version) for server in recipe.serve]
     settled = recipe.model_copy(update={"serve": [server for server, _ in reviews]})
     return settled, [check for _, checks in reviews for check in checks]
+
+
+def flag_problems(typed: dict[str, Any], pins_of: Callable[[str], Pins]) -> list[Problem]:
+    """For the loader, which knows their lines. Other parts of the recipe may be wrong too."""
+    found: list[Problem] = []
+    with contextlib.suppress(ValidationError, TypeError):
+        install = Install() if is_null(typed.get("install")) else Install.model_validate(typed["install"])
+        version = defaults.certain_version(install, pins_of(str(typed.get("name"))))
+        for index, server in enumerate(typed.get("serve") or []):
+            failed = [
+                c for c in flags.review(Server.model_validate(server), version)[1] if c.status == "fail"
+            ]
+            found += [
+                (("serve", index, "args"), f"{check.text} (--skip-checks overrides this)") for check in failed
+            ]
+    return found
 
 
 def check_offline(recipe: Recipe) -> tuple[Recipe, list[Check]]:

@@ -121,7 +121,13 @@ def server_spec(plan: Plan, server: Server, root: str, results: Results) -> Serv
     weights = results[weights_step(server)]
     # A container writes as root, so it does not share a cache with an environment.
     cache = f"{root}/cache/{'container' if plan.recipe.install.method == 'docker' else 'host'}"
-    affecting = ("files", "setup-host", "install", "packages", "setup-runtime", weights_step(server))
+    affecting = (
+        "files",
+        "setup-host",
+        "install",
+        "packages",
+        "setup-runtime",
+    )  # other weights have another path
     return {
         "name": task_name(server),
         "argv": engine.command(server, weights["path"], _default_args(plan, server, results)),

@@ -36,6 +36,11 @@ class Plan:
     access: list[Check] = field(default_factory=list)
     asks_the_parser: bool = False  # before a running server is stopped
 
+    @property
+    def token(self) -> str | None:
+        """A Hub that only the recipe names gets the user's token only if the recipe lists that too."""
+        return find_token() if self.hub == hub_endpoint() or HF_TOKEN in self.recipe.secrets else None
+
     def version_of(self, server: Server) -> str:
         return f"{server.model}@{(self.pins.get(*model_pin(server)) or {}).get('commit')}"
 
@@ -95,7 +100,7 @@ def make_plan(
     plan.needs_token = [model for model, needed in needs.items() if needed]
     if HF_TOKEN in recipe.secrets or any(needed is not False for needed in needs.values()):
         plan.secret_names.append(HF_TOKEN)
-        if token := find_token():
+        if token := plan.token:
             plan.secret_values[HF_TOKEN] = token
     return plan
 
@@ -118,12 +123,15 @@ def _read_secrets(plan: Plan, on_the_vm: list[str]) -> None:
 
 def _ask_the_hub(plan: Plan, server: Server) -> None:
     revision = (plan.pins.get(*model_pin(server)) or {}).get("commit") or server.revision
-    token = find_token()
+    token = plan.token
     ask = functools.partial(model_access.check_access, server.model, revision, token, plan.hub)
     access = Started(ask, model_access.SECONDS).result() or model_access.could_not_check(
         server.model, "no answer", token
     )
     plan.access.append(access.check)
+    if plan.hub != hub_endpoint():
+        sent = "It gets your HF_TOKEN." if token else "It gets your HF_TOKEN only if `secrets` lists it."
+        plan.access.append(Check("access", "warning", f"The recipe's Hub is {plan.hub}. {sent}"))
     if access.commit:
         plan.pins.keep(*model_pin(server), {"commit": access.commit, "needs_token": access.needs_token})
     if access.facts:

@@ -29,6 +29,8 @@ class Fit:
     args: Args  # with the defaults
 
     def checks(self, env: Mapping[str, str], chip_hour: float | None) -> list[Check]:
+        if _devices_used(self.args) > self.tpu.devices_per_host and not self.server.launcher:
+            return [_too_few_devices(self.args, self.tpu)]
         parallelism = self._parallelism(chip_hour)
         found = [
             parallelism,
@@ -38,6 +40,12 @@ class Fit:
         unread = [f"--{name}" for name in self.args if name.partition(".")[0] in _BEYOND_THE_SUMS]
         if unread := unread or (["serve.launcher"] if self.server.launcher else []):
             found = [check.softened(f"unless {unread[0]} changes that") for check in found]
+        if not self.facts.heads:
+            found.append(
+                Check.not_made(
+                    "shape", f"the heads and KV cache of {self.server.model}: its config.json omits them."
+                )
+            )
         return [*found, self._disk()]
 
     def _parallelism(self, chip_hour: float | None) -> Check:
@@ -75,7 +83,8 @@ class Fit:
             f"{likely.utilisation:g})."
         )
         if likely.needs(context) <= likely.usable_bytes * _EDGE:
-            return Check("fit", "pass", f"{sums} The cache holds about {likely.tokens:,} tokens.")
+            room = f" The cache holds about {likely.tokens:,} tokens." if self.facts.heads else ""
+            return Check("fit", "pass", sums + room)
         # Each doubt is settled in the recipe's favour before it is refused.
         share = _ESTIMATE_SLACK if not self.facts.counted else 1
         share = 0.4 if memory.quantises_while_loading(self.facts, self.args) else share

@@ -21,6 +21,14 @@ _REMOVED_HARMLESSLY = {
     "max-seq-len-to-capture": "it was for CUDA graphs",
     "num-scheduler-steps": "the scheduler no longer has steps",
 }
+_ALIASES = {"device-memory-utilization": "gpu-memory-utilization"}
+_COUNT = r"[1-9][\d_]*|\d+(\.\d+)?[kKmMgG]"
+_VALUES = {  # those that the sums read, or that every recipe has
+    "gpu-memory-utilization": (r"0?\.\d*[1-9]\d*|1(\.0*)?|\d(\.\d+)?e-\d+", "a share of 1, such as 0.9"),
+    "max-model-len": (f"{_COUNT}|-1|(?i:auto)", "a number of tokens, such as 4096 or 8k, or auto"),
+    "max-num-batched-tokens": (_COUNT, "a number of tokens, such as 1024"),
+    "max-num-seqs": (r"[1-9][\d_]*", "a whole number"),
+}
 _TRUTHS = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
@@ -51,8 +59,10 @@ def review(server: Server, version: str | None) -> tuple[Server, list[Check]]:
             continue
         try:
             settled = _settle(_in_full(name, flags), value, flags)
-            if sure and settled.keys() - {name} & {*args, *server.args}:
+            if settled.keys() - {name} & {*args, *server.args}:
                 raise _Refused(f"--{name} repeats --{next(iter(settled))}.", "Keep one.")
+            if not sure and settled.keys() - {name, _ALIASES.get(name)}:  # it may be a new flag
+                raise _Refused(f"--{name} is short for --{next(iter(settled))}.", "Write it in full.")
         except _Refused as refused:
             problem, hint = refused.args
             check = Check("flags", "fail", f"vLLM {nearest}: {problem}", hint)
@@ -62,7 +72,7 @@ def review(server: Server, version: str | None) -> tuple[Server, list[Check]]:
             checks.append(
                 Check("flags", "warning", f"--{name} has no --no- form. It is off when left out, so it is.")
             )
-        args |= settled if sure or not settled else {name: value}
+        args |= settled
     if args and not any(check.message.startswith("vLLM") for check in checks):
         caveat = "" if sure else ", the nearest version whose flags are known"
         checks.append(
@@ -80,7 +90,7 @@ def _in_full(name: str, flags: Mapping[str, str]) -> str:
     """vLLM takes any unique prefix for a flag, and the sums must know which it is."""
     head, dot, path = name.partition(".")
     if head in flags or f"no-{head}" in flags:
-        return name
+        return _ALIASES.get(name, name)
     longer = sorted(flag for flag in flags if flag.startswith(head))
     if len(longer) == 1:
         return longer[0] + dot + path
@@ -113,6 +123,13 @@ def _settle(name: str, value: JsonValue, flags: Mapping[str, str]) -> Args:
     if kind == "value" and isinstance(value, list):
         raise _Refused(
             f"--{name} takes one value, and has {len(value)}.", "Quote a value that is JSON or has spaces."
+        )
+    pattern, form = _VALUES.get(name, ("(?s).*", ""))
+    if not re.fullmatch(pattern, str(value)):
+        raise _Refused(f"--{name} cannot be {str(value)[:40]}.", f"Give {form}.")
+    if isinstance(value, str) and re.fullmatch(r"\{\s*[\w-]+\s*:.*\}", value):
+        raise _Refused(
+            f"the value of --{name} is not JSON.", "Put it in single quotes, to keep its own quotes."
         )
     return {name: value}
 

@@ -61,7 +61,7 @@ def utilisation(args: Args) -> float:
 
 def context_length(args: Args) -> int | None:
     """None where vLLM chooses one that fits."""
-    written = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(args.get("max-model-len")))
+    written = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kKmM]?)", str(args.get("max-model-len")).replace("_", ""))
     return int(float(written[1]) * _SUFFIXES[written[2]]) if written else None
 
 
@@ -86,7 +86,7 @@ def kv_bytes_per_token(facts: ModelFacts, args: Args, tensor_parallel: int) -> i
         values = _padded(heads, in_a_word) * 128
     else:
         values = _padded(2 * heads, in_a_word) * _padded(facts.head_dim, 128)
-    return facts.layers * tensor_parallel * values * size
+    return max(facts.layers * tensor_parallel * values * size, 1)
 
 
 def gib(count: float) -> str:

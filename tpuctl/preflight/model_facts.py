@@ -6,6 +6,14 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+# A nested config omits what equals its class's default.
+_LEFT_OUT = {
+    "gemma3_text": {
+        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "max_position_embeddings": 131072,
+    },
+    "llama": {"num_attention_heads": 32, "num_hidden_layers": 32, "hidden_size": 4096},
+}  # fmt: skip
 _MAY_GO_UNLOADED = ("vision_config", "audio_config", "num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
@@ -13,7 +21,7 @@ class ModelFacts(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     layers: int  # that keep a KV cache
-    heads: int
+    heads: int  # zero if the shape is not known
     kv_heads: int
     head_dim: int
     parameters: int
@@ -30,12 +38,12 @@ class ModelFacts(BaseModel):
         return self.stored_bytes or self.parameters * (self.quantised_bits or 16) // 8
 
     def splits_over(self, devices: int) -> bool:
-        kv_heads = 1 if self.latent else self.kv_heads
+        kv_heads = 1 if self.latent or not self.heads else self.kv_heads
         return self.heads % devices == 0 and (kv_heads % devices == 0 or devices % kv_heads == 0)
 
 
 def read_facts(config: object, parameters: int | None, stored_bytes: int | None) -> ModelFacts | None:
-    """None for a config that does not describe a transformer in any known words."""
+    """Of a config that describes no transformer in known words, only the size is kept."""
     if not isinstance(config, Mapping):
         return None
     fields = _Fields(config)
@@ -44,7 +52,9 @@ def read_facts(config: object, parameters: int | None, stored_bytes: int | None)
     width = fields.number("hidden_size", "n_embd", "d_model")
     head_dim = fields.number("head_dim") or (heads and width // heads)
     if not (layers and heads and head_dim):
-        return None
+        if not (parameters or stored_bytes):
+            return None
+        layers = heads = head_dim = 0
     kv_heads = fields.number("num_key_value_heads", "num_kv_heads") or heads
     kv_heads = 1 if fields.get("multi_query") and not fields.get("new_decoder_architecture") else kv_heads
     bits = _quantised_bits(fields.mapping("quantization_config"))
@@ -67,7 +77,7 @@ def read_facts(config: object, parameters: int | None, stored_bytes: int | None)
         quantised_bits=bits,
         stored_bytes=stored_bytes,
         counted=counted,
-        plain_cache=not (rank or bits or _saves_cache(fields)),
+        plain_cache=bool(heads) and not (rank or bits or _saves_cache(fields)),
     )
 
 
@@ -78,6 +88,8 @@ class _Fields(dict[str, Any]):
         super().__init__(config)
         for nested in ("thinker_config", "llm_config", "language_config", "text_config"):
             self.update(self.mapping(nested))
+        for name, value in _LEFT_OUT.get(str(self.get("model_type")), {}).items():
+            self.setdefault(name, value)
 
     def number(self, *names: str) -> int:
         return next((self[name] for name in names if type(self.get(name)) is int and self[name] > 0), 0)

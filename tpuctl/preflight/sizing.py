@@ -39,5 +39,5 @@ def usual_context(facts: ModelFacts | None) -> int:
 
 
 def longest_context(budget: memory.Budget, margin: float = _MARGIN) -> int:
-    """With a margin, and rounded down."""
-    return int(budget.tokens * margin) // _CONTEXT_STEP * _CONTEXT_STEP
+    """In whole blocks of the largest size that vLLM uses, less the one that it keeps for itself."""
+    return max(int(budget.tokens * margin) // _CONTEXT_STEP - 1, 0) * _CONTEXT_STEP

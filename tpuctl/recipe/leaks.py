@@ -10,7 +10,8 @@ from tpuctl.recipe.values import as_list
 Location = tuple[int | str, ...]
 _TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|ya29\.[\w-]{20,}"
-    r"|sk-[\w-]{32,}|AIza[\w-]{35}|AKIA[A-Z0-9]{16})|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
+    r"|(?<!/)sk-(?=[\w-]{0,200}?[A-Za-z0-9]{20})[\w-]{32,}"
+    r"|AIza[\w-]{35}|AKIA[A-Z0-9]{16})|-----BEGIN [A-Z ]{0,20}PRIVATE KEY"
     r"|(?<=://)[^\s/:@$]{1,100}:[^\s/@$]{1,400}(?=@)"
 )
 _SHORTEST_SECRET = 12  # a shorter one turns up in other text by chance

@@ -3,7 +3,7 @@
 import copy
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.shipped import shipped_recipes
 from tpuctl.recipe.tree import Section
 
+Review = Callable[[dict[str, Any]], list[problems.Problem]]
+
 
 @dataclass(frozen=True)
 class Overrides:
@@ -27,8 +29,10 @@ class Overrides:
     zone: str | None = None
 
 
-def load(reference: str, overrides: Overrides, defaults: Path | None = None) -> Recipe:
-    """Load a recipe by path, or a shipped one by name."""
+def load(
+    reference: str, overrides: Overrides, defaults: Path | None = None, review: Review | None = None
+) -> Recipe:
+    """Load a recipe by path, or a shipped one by name. What `review` finds is reported with the rest."""
     path = _locate(reference)
     typed = _read(path)
     if tree.is_null(typed.get("name")):
@@ -37,7 +41,7 @@ def load(reference: str, overrides: Overrides, defaults: Path | None = None) -> 
         underneath = _read(defaults)
         layers.fill_defaults(typed, underneath)
         typed.problems += underneath.problems
-    return _finish(typed, overrides, str(path), path.absolute().parent)
+    return _finish(typed, overrides, str(path), path.absolute().parent, review)
 
 
 def from_text(text: str) -> Recipe:
@@ -132,7 +136,9 @@ def _parse(text: str, source: str) -> Section:
     return typed
 
 
-def _finish(typed: dict[str, Any], overrides: Overrides, source: str, folder: Path) -> Recipe:
+def _finish(
+    typed: dict[str, Any], overrides: Overrides, source: str, folder: Path, review: Review | None = None
+) -> Recipe:
     for assignment in overrides.sets:
         layers.apply_set(typed, assignment)
     for flag, path, value in (
@@ -142,10 +148,11 @@ def _finish(typed: dict[str, Any], overrides: Overrides, source: str, folder: Pa
     ):
         if value is not None:
             layers.set_path(typed, path, value, flag)
+    more = review(typed) if review else []
     try:
         recipe = Recipe.model_validate(typed, context={"folder": folder})
     except ValidationError as error:
-        raise problems.explain(error.errors(), typed, source) from None
-    if problems.beyond_the_models(typed, source):
-        raise problems.explain([], typed, source)
+        raise problems.explain(error.errors(), typed, source, more) from None
+    if more or problems.beyond_the_models(typed, source):
+        raise problems.explain([], typed, source, more)
     return recipe

@@ -1,5 +1,6 @@
 """Validation errors as lines that name the file, the line and the fix."""
 
+import re
 import typing
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.values import NOT_INTERPOLATED, leftover_variable
 
+Problem = tuple[Sequence[int | str], str]  # its place in the recipe, and what is wrong
 _MOST_SHOWN = 50
 _LEAK = "holds a token or a password; export it in your shell, and list its name under `secrets`"
 _PLAIN = {
@@ -29,9 +31,11 @@ _PLAIN = {
 }
 
 
-def explain(errors: Sequence[ErrorDetails], typed: dict[str, Any], source: str) -> RecipeError:
-    lines = beyond_the_models(typed, source)
-    lines += [_line(typed, source, problem["loc"], _text(problem)) for problem in errors]
+def explain(
+    errors: Sequence[ErrorDetails], typed: dict[str, Any], source: str, more: Sequence[Problem] = ()
+) -> RecipeError:
+    found = [(problem["loc"], text) for problem in errors for text in _text(problem).split("\n")]
+    lines = beyond_the_models(typed, source) + [_line(typed, source, *problem) for problem in [*found, *more]]
     message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines[:_MOST_SHOWN]])
     return RecipeError(
         Leaks(typed).masked(message), "`tpuctl validate RECIPE` checks a recipe without creating anything."
@@ -44,7 +48,10 @@ def beyond_the_models(typed: dict[str, Any], source: str) -> list[str]:
 
 
 def _line(typed: dict[str, Any], source: str, location: Sequence[int | str], text: str) -> str:
-    return f"{_origin(typed, location) or source}: {_dotted(location)} {text}"
+    flag = re.search(r"--([\w.-]*\w)", text) if location and location[-1] == "args" else None
+    return (
+        f"{_origin(typed, [*location, flag[1]] if flag else location) or source}: {_dotted(location)} {text}"
+    )
 
 
 def _dotted(location: Sequence[int | str]) -> str:

@@ -1,6 +1,7 @@
 """One entry of the `serve` section."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -51,7 +52,7 @@ def _check_flags(args: Args) -> Args:
         elif name in _COUNTS and (type(value) is not int or value < 1):
             problems.append(f"--{name} must be a whole number, 1 or more")
     if problems:
-        raise ValueError("; ".join(problems))
+        raise ValueError("\n".join(problems))
     return args
 
 
@@ -110,6 +111,6 @@ def adopt_revision(server: dict[str, Any]) -> None:
     if (
         url
         and url[2] not in (None, "main")
-        and (is_null(server.get("revision")) or server["revision"] == url[2])
+        and (is_null(server.get("revision")) or server["revision"] == unquote(url[2]))
     ):
-        server["model"], server["revision"] = url[1], url[2]
+        server["model"], server["revision"] = url[1], unquote(url[2])

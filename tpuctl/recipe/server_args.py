@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from tpuctl.recipe.tree import Bare, as_json, is_null
-from tpuctl.recipe.values import NOT_INTERPOLATED, leftover_variable, split_command_line
+from tpuctl.recipe.tree import Bare, Section, as_json, is_null
+from tpuctl.recipe.values import NOT_INTERPOLATED, leftover_variable, not_too_long, split_command_line
 
 Args = dict[str, JsonValue]
 _SHORT = {
@@ -23,18 +23,20 @@ _SHORT = {
     "-cc": "compilation-config",
     "-sc": "speculative-config",
 }
-# What a tutorial puts around the flags: comments, and the shell's redirections and `&`.
-_SHELL_TRIMMINGS = re.compile(r"^[ \t]*#.*$|(\s(\d?>&\d|[&\d]?>>? ?[\w./~-]+|&)){1,4}\s{0,9}\Z", re.MULTILINE)
+# What a tutorial puts around the flags: comments, and the shell's redirections, `| tee` and `&`.
+_COMMENT = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")|(?<!\S)#[^\n]*""")
+_ENDING = re.compile(r"(\s{1,9}(\d?>&\d|([&\d]?>>? ?|\|&? ?tee (-a )?)[\w./~-]+|&)){1,4}\s{0,9}\Z")
+_DEEPEST_JSON = 32
 
 
 def normalise_args(typed: Any) -> Args:
     """Accept a mapping, a list or a pasted command line. Raises ValueError."""
-    args: Args = {}
+    args = Section()
     for flag, value in typed.items() if isinstance(typed, dict) else _pairs(_tokens(typed)):
         name, value = normalise_flag(flag, value)
         if name in args:
             raise ValueError(f"--{name} is given twice; keep one")
-        args[name] = value
+        args.put(name, value, getattr(typed, "origins", {}).get(flag))
     return args
 
 
@@ -89,10 +91,24 @@ def _value(value: Any) -> JsonValue:
     except (ValueError, RecursionError):
         return str(value)
     if isinstance(parsed, dict):
-        return parsed
+        return _shallow(parsed)
     # A number only where that loses nothing of what was typed: 0.30 and 1e5 stay text.
     lossless = type(parsed) in (int, float) and repr(parsed) == value
     return parsed if lossless else str(value)
+
+
+def _shallow(parsed: dict[str, JsonValue]) -> JsonValue:
+    level: list[Any] = [parsed]
+    for _ in range(_DEEPEST_JSON):
+        inner = [
+            part.values() if isinstance(part, dict) else part
+            for part in level
+            if isinstance(part, dict | list)
+        ]
+        level = [item for items in inner for item in items]
+    if level:
+        raise ValueError(f"a JSON value nests more than {_DEEPEST_JSON} deep")
+    return parsed
 
 
 def _is_flag(token: str) -> bool:
@@ -103,7 +119,7 @@ def _tokens(typed: Any) -> list[str]:
     if is_null(typed):
         return []
     if isinstance(typed, str):
-        words = split_command_line(_SHELL_TRIMMINGS.sub("", typed))
+        words = split_command_line(_ENDING.sub("", _COMMENT.sub(lambda m: m[1] or "", not_too_long(typed))))
         if words[:2] != ["vllm", "serve"]:
             return words
         return words[2:] if not words[2:] or _is_flag(words[2]) else ["--model", *words[2:]]

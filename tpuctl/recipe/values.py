@@ -20,9 +20,10 @@ _UNITS = {
     for spelling in spellings.split()
 }
 _AMOUNT = r"(\d{1,9}(?:\.\d+)?)\s*([a-z]+)\s*"
+_LONGEST_COMMAND_LINE = 30_000
 NOT_INTERPOLATED = "is a shell variable, and nothing in a recipe is expanded; write its value, or use --set"
 HUB_URL = re.compile(
-    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*?)(?:/(?:tree|blob)/([^/?#]+)[^?#]*)?/?([?#].*)?"
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*?)(?:/(?:tree|blob)/(refs/\w+/[^/?#]+|[^/?#]+)[^?#]*)?/?([?#].*)?"
 )
 NAME_PATTERN = r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?"
 
@@ -58,8 +59,15 @@ def leftover_variable(value: Any, deep: bool = True) -> str | None:
     return found[0] if found else None
 
 
+def not_too_long(text: str) -> str:
+    if len(text) > _LONGEST_COMMAND_LINE:
+        raise ValueError(f"is over {_LONGEST_COMMAND_LINE} characters; send long values with install.files")
+    return text
+
+
 def split_command_line(text: str) -> list[str]:
     """Split text as a shell would, with continued lines joined. Nothing is expanded."""
+    not_too_long(text)
     try:
         return shlex.split(re.sub(r"\\[ \t]*(\r?\n|$)|(?<=\s)\\(?=\s+-)", " ", text))
     except ValueError as error:
