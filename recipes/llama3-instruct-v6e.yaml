@@ -13,5 +13,9 @@ serve:
     max-model-len: 2048
     max-num-seqs: 1
 secrets: [HF_TOKEN] # needed: accept the model's licence on the Hub first
+bench: # it serves one request at a time, so the rates are low
+  requests: 30
+  input_tokens: [128, 1024]
+  rates: [0.25, 0.5, 1]
 limits:
   lifetime: 4h # `tpuctl extend 2h` adds to it

@@ -12,5 +12,8 @@ serve:
   args:
     max-model-len: 2048
 secrets: [HF_TOKEN] # needed: accept the model's licence on the Hub first
+bench:
+  input_tokens: 1820 # random, with no shared prefix
+  output_tokens: 128
 limits:
   lifetime: 4h # `tpuctl extend 2h` adds to it

@@ -21,5 +21,8 @@ serve:
 env:
   HF_HOME: /dev/shm
 secrets: [HF_TOKEN] # optional: the model is not gated
+bench:
+  requests: 1000 # random prompts, all at once
+  seed: 100
 limits:
   lifetime: 4h # `tpuctl extend 2h` adds to it

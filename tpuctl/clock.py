@@ -1,7 +1,7 @@
 """Time, passed in so that tests need not sleep."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 
@@ -15,7 +15,7 @@ class Clock:
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
-    def polls(self, timeout: float, slowest: float) -> Iterator[float]:
+    def polls(self, timeout: float, slowest: float | Callable[[], float]) -> Iterator[float]:
         """Yield the seconds waited so far until `timeout`: often at first, then every `slowest`."""
         start = self.monotonic()
         while True:
@@ -23,7 +23,9 @@ class Clock:
             waited = self.monotonic() - start
             if waited >= timeout:
                 return
-            self.sleep(min(max(waited / 5, 0.2), slowest, timeout - waited))
+            self.sleep(
+                min(max(waited / 5, 0.2), slowest() if callable(slowest) else slowest, timeout - waited)
+            )
 
 
 def rfc3339(moment: datetime | None) -> str | None:

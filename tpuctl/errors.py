@@ -99,6 +99,10 @@ class ServerError(TpuctlError):
     exit_code = 5
 
 
+class CheckFailedError(TpuctlError):
+    kind = "check"
+
+
 class TunnelError(TpuctlError):
     kind = "tunnel"
 

@@ -5,7 +5,7 @@ import http.client
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .layout import is_locked
@@ -32,27 +32,33 @@ def quiet_state(root: Path, proc: Path = _PROC) -> list[object]:
         raise Busy(f"activity cannot be read: {error}") from None
 
 
+def totals(text: str, names: Iterable[str]) -> dict[str, float]:
+    """Each metric of a Prometheus page that it has, summed over its labels."""
+    found: dict[str, float] = {}
+    wanted = set(names)
+    for name, value in re.findall(r"^([\w:]+)(?:\{.*\})? +([-+.\deE]+)", text, re.MULTILINE):
+        if name in wanted:
+            found[name] = found.get(name, 0) + float(value)
+    return found
+
+
 def _require_no_work(root: Path) -> None:
-    for lock in root.glob("steps/*/lock"):
+    for lock in [*root.glob("steps/*/lock"), *root.glob("jobs/*/lock")]:
         if is_locked(lock):
-            raise Busy(f"step {lock.parent.name} is running")
+            raise Busy(f"{lock.parent.parent.name[:-1]} {lock.parent.name} is running")
 
 
 def _counters(port: int, metrics: dict[str, list[str]]) -> list[float]:
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
     with contextlib.closing(connection):
         connection.request("GET", "/metrics")
-        lines = connection.getresponse().read().decode().splitlines()
-
-    def total(name: str) -> float:
-        values = [float(line.split()[-1]) for line in lines if line.startswith((f"{name}{{", f"{name} "))]
-        if not values:
-            raise Busy(f"the server does not report {name}")
-        return sum(values)
-
-    if any(total(name) for name in metrics["gauges"]):
+        names = [*metrics["gauges"], *metrics["counters"]]
+        found = totals(connection.getresponse().read().decode(), names)
+    if missing := [name for name in names if name not in found]:
+        raise Busy(f"the server does not report {missing[0]}")
+    if any(found[name] for name in metrics["gauges"]):
         raise Busy("the server has requests")
-    return [total(name) for name in metrics["counters"]]
+    return [found[name] for name in metrics["counters"]]
 
 
 def _require_no_people(proc: Path) -> None:

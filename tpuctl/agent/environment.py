@@ -1,5 +1,7 @@
 """A fresh Python environment, made by uv. The TPU images have Python 3.10 and vllm-tpu needs 3.12."""
 
+import os
+import re
 import shutil
 import sys
 import time
@@ -16,6 +18,10 @@ UV = "uv==0.13.15"
 _FOR_INSTALLERS = ("UV_", "PIP_", "GIT_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _NETWORK_TROUBLE = ("Failed to fetch", "Failed to download", "error sending request", "timed out")
 _TRIES = 3
+_CHOOSES_AN_INDEX = re.compile(r"UV_(TORCH_BACKEND|(DEFAULT_|EXTRA_|NO_)?INDEX|OFFLINE)")
+_TORCH_WORKS = (
+    "import importlib.util as u; [__import__(m) for m in ('torch', 'torchvision') if u.find_spec(m)]"
+)
 
 
 def installer_env(worker: Worker) -> dict[str, str]:
@@ -24,8 +30,20 @@ def installer_env(worker: Worker) -> dict[str, str]:
     return {"UV_NO_PROGRESS": "1", "UV_HTTP_TIMEOUT": "300", "GIT_TERMINAL_PROMPT": "0", **chosen}
 
 
-def find_links_args(step: StepSpec) -> list[str]:
-    return [word for link in step["params"]["find_links"] for word in ("--find-links", link)]
+def resolver_args(worker: Worker, step: StepSpec) -> list[str]:
+    """For uv and pip alike."""
+    args = [word for link in step["params"]["find_links"] for word in ("--find-links", link)]
+    if pins := step["params"].get("constraints"):
+        path = worker.task.folder / "constraints.txt"
+        path.write_text("".join(f"{pin}\n" for pin in pins))
+        args += ["--constraint", str(path)]
+    return args
+
+
+def keep_frozen(worker: Worker, lines: list[str]) -> None:
+    worker.layout.frozen.write_text(
+        "".join(f"{worker.redact(line)}\n" for line in lines)
+    )  # a URL may hold a password
 
 
 class Environment:
@@ -49,8 +67,26 @@ class Environment:
 
     def install(self, what: str, requirements: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         self._worker.progress(what)
-        options = [*self._python, "--compile-bytecode", *find_links_args(self._step)]
-        self._run(f"Installing {what}", ["pip", "install", *options, *requirements], env)
+        self._run(f"Installing {what}", self._install_args(requirements), env)
+
+    def install_without_cuda(self, what: str, requirements: Sequence[str]) -> None:
+        """With PyTorch's CPU builds, as upstream's image has them, which spares 3 GB. Else as usual."""
+        own_index = any(_CHOOSES_AN_INDEX.match(name) for name in {**os.environ, **self._env})
+        if not (own_index or any("torch" in requirement.lower() for requirement in requirements)):
+            self._worker.progress(what)
+            cpu = [self._uv, *self._install_args(requirements), "--torch-backend", "cpu"]
+            works = [str(self._venv / "bin" / "python"), "-c", _TORCH_WORKS]
+            if (
+                self._worker.run(cpu, {**self._env, "UV_HTTP_RETRIES": "1"}) == 0
+                and self._worker.run(works) == 0
+            ):
+                return
+            self.create()
+        self.install(what, requirements)
+
+    def _install_args(self, requirements: Sequence[str]) -> list[str]:
+        options = [*self._python, "--compile-bytecode", *resolver_args(self._worker, self._step)]
+        return ["pip", "install", *options, *requirements]
 
     def is_consistent(self) -> bool:
         self._worker.progress("checking dependencies")
@@ -60,8 +96,7 @@ class Environment:
         frozen = self._worker.check(
             "Listing packages", [self._uv, "pip", "freeze", "--quiet", *self._python], self._env
         )
-        frozen = [self._worker.redact(line) for line in frozen]  # a URL may hold a password
-        self._worker.layout.frozen.write_text("".join(f"{line}\n" for line in frozen))
+        keep_frozen(self._worker, frozen)
         return {
             "runtime": Runtime(self._worker, venv=str(self._venv)).to_json(),
             "made": [str(self._venv / "bin" / "python")],

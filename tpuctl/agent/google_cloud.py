@@ -25,13 +25,22 @@ def attributes() -> dict[str, str]:
     return dict(values)
 
 
-def api(method: str, name: str) -> tuple[int, Any]:
-    """The status and the JSON of a call to the TPU API."""
+def token() -> str:
     status, grant = _metadata("instance/service-accounts/default/token")
     if status != 200:
         raise (NoAccount if status == 404 else Unreadable)(f"the metadata server gave no token ({status})")
+    return str(grant["access_token"])
+
+
+def opener_for(url: str) -> urllib.request.OpenerDirector:
+    # Plain HTTP is the metadata server, which no proxy can reach.
+    return urllib.request.build_opener(urllib.request.ProxyHandler({} if url.startswith("http:") else None))
+
+
+def api(method: str, name: str) -> tuple[int, Any]:
+    """The status and the JSON of a call to the TPU API."""
     endpoint = os.environ.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "https://tpu.googleapis.com")
-    headers = {"Authorization": f"Bearer {grant['access_token']}"}
+    headers = {"Authorization": f"Bearer {token()}"}
     return _call(method, f"{endpoint.rstrip('/')}/v2/{name}", headers)
 
 
@@ -46,10 +55,8 @@ def _metadata(path: str) -> tuple[int, Any]:
 
 
 def _call(method: str, url: str, headers: dict[str, str]) -> tuple[int, Any]:
-    # Plain HTTP is the metadata server, which no proxy can reach.
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if url.startswith("http:") else None))
     try:
-        with opener.open(
+        with opener_for(url).open(
             urllib.request.Request(url, headers=headers, method=method), timeout=_TIMEOUT
         ) as reply:
             return reply.status, json.load(reply)

@@ -4,7 +4,7 @@ import re
 import time
 
 from . import docker
-from .environment import find_links_args
+from .environment import keep_frozen, resolver_args
 from .protocol import AgentError, Json, StepSpec
 from .runtime import Runtime
 from .worker import Worker, require_success
@@ -30,8 +30,11 @@ def pull(worker: Worker, step: StepSpec) -> Json:
 def add_packages(worker: Worker, step: StepSpec) -> Json:
     runtime = Runtime.made_by(worker, step["uses"])
     packages = step["params"]["packages"]
-    pip = ["python3", "-m", "pip", "install", "--no-cache-dir", *find_links_args(step), *packages]
+    pip = ["python3", "-m", "pip", "install", "--no-cache-dir", *resolver_args(worker, step), *packages]
     require_success("Installing install.packages", runtime.run(pip, keep_changes=True))
+    frozen: list[str] = []
+    runtime.run(["python3", "-m", "pip", "freeze", "--disable-pip-version-check"], on_line=frozen.append)
+    keep_frozen(worker, frozen)
     return {"runtime": runtime.to_json(), "summary": ", ".join(packages)}
 
 

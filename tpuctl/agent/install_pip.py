@@ -9,7 +9,7 @@ def install(worker: Worker, step: StepSpec) -> Json:
     requirement = step["params"]["requirement"]
     environment = Environment(worker, step)
     environment.create()
-    environment.install(requirement, [requirement, *step["params"]["packages"]])
+    environment.install_without_cuda(requirement, [requirement, *step["params"]["packages"]])
     if not environment.is_consistent():
         raise AgentError(
             "The installed packages conflict with each other.",

@@ -8,11 +8,11 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from . import guard, machine, secrets, servers, steps
+from . import gauges, guard, jobs, machine, secrets, servers, steps
 from .layout import Layout, locked, read_json, write_json
 from .logs import LogReader
 from .protocol import MARKER, VERSION, AgentError, Json
-from .tasks import Task
+from .tasks import Group, Task
 from .worker import Worker
 
 
@@ -33,6 +33,7 @@ def _status(layout: Layout, request: Json) -> Json:
         "watchdog": guard.report(layout),
         "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
+        "commands": {task.name: (task.spec() or {}).get("argv") for task in Task.all(layout, "servers")},
     }
 
 
@@ -128,10 +129,20 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "stop": _stop,
     "request": _request,
     "frozen": _frozen,
+    "gauges": gauges.read,
+    "start_job": jobs.start,
+    "job": jobs.state,
+    "job_file": jobs.read,
+    "remove_job": jobs.remove,
     "logs": _logs,
     "tunnel": _tunnel,
 }
-_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop")
+_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop", "start_job")
+_BODIES: dict[Group, Callable[[Worker], Json | None]] = {
+    "steps": steps.perform,
+    "servers": servers.supervise,
+    "jobs": jobs.perform,
+}
 
 
 def main() -> None:
@@ -139,9 +150,8 @@ def main() -> None:
     layout = Layout(deployment)
     os.environ.pop("SSH_CONNECTION", None)  # to the watchdog, it marks a person's command
     if operation == "task":
-        is_step = rest[0] == "steps"
-        task = Task(layout, "steps" if is_step else "servers", rest[1])
-        Worker(task).work(steps.perform if is_step else servers.supervise)
+        group = next(group for group in _BODIES if group == rest[0])
+        Worker(Task(layout, group, rest[1])).work(_BODIES[group])
         os._exit(0)  # without waiting for download threads that are stuck on the network
     try:
         request = json.loads(sys.stdin.buffer.readline())

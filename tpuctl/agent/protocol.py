@@ -68,6 +68,7 @@ class ServerSpec(TypedDict):
     metrics: dict[str, list[str]]  # `gauges` are zero and `counters` stand still while it is idle
     phases: list[list[str]]  # [name, pattern that a log line matches], in the order they are passed
     uses: list[str]
+    folders: list[str]  # to make before it starts
     paths: list[str]  # folders of the VM that a container must see
 
 

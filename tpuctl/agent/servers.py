@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import time
+from pathlib import Path
 
 from . import docker, secrets
 from .layout import Layout, read_json, write_json
@@ -63,6 +64,8 @@ def supervise(worker: Worker) -> Json:
     spec: ServerSpec = worker.task.spec()
     runtime = Runtime.made_by(worker, spec["uses"])
     worker.task.update({"result": runtime.to_json()})
+    for folder in spec["folders"]:  # a container would make them root's
+        Path(folder).mkdir(parents=True, exist_ok=True)
     allow_many_files()
     crashes = 0
     while True:

@@ -22,6 +22,7 @@ _KINDS = {
     "docker": ("install_docker", "pull"),
     "docker_packages": ("install_docker", "add_packages"),
     "flags": ("flags", "check"),
+    "compile_cache": ("compile_cache", "restore"),
     "devices": ("devices", "check"),
     "hub_weights": ("weights", "download"),
     "local_weights": ("weights", "find"),

@@ -1,4 +1,4 @@
-"""A task is a step or a server: a process that outlives the SSH connection, with a state and a log.
+"""A task is a step, a server or a job: a process that outlives the SSH connection, with a state and a log.
 
 It holds a file lock for as long as it lives, so a reboot or a reused process id cannot pass for it.
 """
@@ -15,7 +15,7 @@ from . import logs
 from .layout import Layout, is_locked, locked, read_json, write_json
 from .protocol import TaskState
 
-Group = Literal["steps", "servers"]
+Group = Literal["steps", "servers", "jobs"]
 _STOP_SECONDS = 45
 
 

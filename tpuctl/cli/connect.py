@@ -13,7 +13,7 @@ from tpuctl.cli.session import session
 from tpuctl.errors import UsageError
 
 OWN_FAILURE = 255
-_COMMAND = "tpuctl.command"
+COMMAND = "tpuctl.command"
 
 
 class TakesCommand(TyperCommand):
@@ -21,7 +21,7 @@ class TakesCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)
-        ctx.meta[_COMMAND] = args[cut + 1 :]
+        ctx.meta[COMMAND] = args[cut + 1 :]
         return super().parse_args(ctx, args[:cut])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
@@ -78,7 +78,7 @@ def ssh(
     verbose: options.Verbose = False,
 ) -> None:
     """Open a shell on the VM, or run a command. Its words arrive unchanged; for pipes: -- sh -c '...'"""
-    command: list[str] = ctx.meta[_COMMAND]
+    command: list[str] = ctx.meta[COMMAND]
     with session(as_json, verbose, OWN_FAILURE if command else None) as run:
         from tpuctl.lifecycle.vm import Fleet
         from tpuctl.ssh.terminal import run_attached

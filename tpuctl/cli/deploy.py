@@ -9,11 +9,13 @@ import typer
 
 from tpuctl.cli import options, planning, prompts
 from tpuctl.cli.session import Session, session
+from tpuctl.cli.text import phase_times
 from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.deployment import Deployment
     from tpuctl.lifecycle.failure import Verdict
+    from tpuctl.state.record import Phase
 
 _SILENCE_SECONDS = 30 * 60
 
@@ -82,12 +84,12 @@ def up(
         unattended: Verdict = "keep" if on_failure is OnFailure.keep else "delete"
         asks = on_failure in (None, OnFailure.ask) and prompts.can_ask()
         try:
-            lifecycle.up(
+            phases = lifecycle.up(
                 deployment, plan, functools.partial(_ask, run) if asks else unattended, only_queue=detach
             )
             if not detach:
                 guardian.post(deployment, plan)
-                _announce(run, deployment, with_tunnel=not no_tunnel, local_port=local_port)
+                _announce(run, deployment, phases, with_tunnel=not no_tunnel, local_port=local_port)
                 return
         except (Hangup, HangupError):
             if deployment.record.intent == "up":
@@ -107,7 +109,7 @@ def restart(
 ) -> None:
     """Start the server anew on the same TPU, with any --set changes."""
     with session(as_json, verbose) as run:
-        from tpuctl.cli.preflight import Situation, enforce
+        from tpuctl.cli.preflight import for_restart
         from tpuctl.lifecycle import guardian
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.recipe.loader import Overrides, reload
@@ -118,13 +120,10 @@ def restart(
         requested = reload(record.recipe, Overrides(sets or []))
         if requested.name != record.name:
             raise UsageError("A deployment cannot be renamed.", "Use `tpuctl up --name` for a second one.")
-        situation = Situation(
-            record, True, record.sandbox, skip_checks, record.sandbox_runs_commands, restarting=True
-        )
-        plan = enforce(run, requested, situation).plan
-        lifecycle.restart(deployment, plan)
+        plan = for_restart(run, deployment, requested, skip_checks)
+        phases = lifecycle.restart(deployment, plan)
         guardian.post(deployment, plan)
-        _announce(run, deployment, with_tunnel=False)
+        _announce(run, deployment, phases, with_tunnel=False)
 
 
 def stop(name: options.Name = None, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
@@ -174,7 +173,11 @@ def _ask(run: Session, deployment: "Deployment", error: TpuctlError) -> "Verdict
 
 
 def _announce(
-    run: Session, deployment: "Deployment", with_tunnel: bool, local_port: int | None = None
+    run: Session,
+    deployment: "Deployment",
+    phases: list["Phase"],
+    with_tunnel: bool,
+    local_port: int | None = None,
 ) -> None:
     from tpuctl.events import step
     from tpuctl.lifecycle import tunnel
@@ -190,6 +193,8 @@ def _announce(
     summary = summarise(deployment)
     summary.healthy = True if record.servers else None
     use = "chat" if summary.url else "tunnel" if record.servers else "ssh"
+    if phases:
+        run.context.say(phase_times(phases))
     run.context.say(f"{record.name} is ready. Try: tpuctl {use} {record.name}")
     if record.enforced_by == "none":
         unlimited = (
@@ -198,4 +203,6 @@ def _announce(
             else "It has no time limit"
         )
         run.context.say(f"{unlimited}, so it is deleted only by: tpuctl down {record.name}")
-    run.result(summary.to_json(), summary.url)
+    run.result(
+        {**summary.to_json(), "phases": [phase.model_dump(mode="json") for phase in phases]}, summary.url
+    )

@@ -1,28 +1,42 @@
 """The `tpuctl` command."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from tpuctl import __version__
 from tpuctl.cli import (
+    bench,
     chat,
     connect,
     deploy,
     doctor,
+    evaluate,
     init,
     manage,
     observe,
     planning,
     recipes,
     sandbox,
+    smoke,
     teardown,
 )
 from tpuctl.cli.session import Session, raise_on_signals
 from tpuctl.errors import UsageError, as_error
 
+
+class _Commands(TyperGroup):
+    """`bench` takes a NAME, so `bench compare` cannot be an ordinary subcommand."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        joined = ["bench compare", *args[2:]] if args[:2] == ["bench", "compare"] else args
+        return super().resolve_command(ctx, joined)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="From a recipe to a vLLM endpoint on a Google Cloud TPU.",
     epilog="To try it for free: tpuctl up qwen2-v6e --sandbox",
     pretty_exceptions_enable=False,
@@ -42,6 +56,11 @@ app.command()(teardown.gc)
 app.command()(chat.chat)
 app.command(cls=connect.TakesCommand)(connect.ssh)
 app.command()(connect.cp)
+app.command("exec", cls=connect.TakesCommand)(evaluate.execute)
+app.command()(evaluate.export)
+app.command()(bench.bench)
+app.command("bench compare")(bench.compare)
+app.command(cls=connect.TakesCommand)(smoke.smoke)
 app.command()(init.init)
 app.command()(recipes.recipes)
 app.command()(recipes.schema)
@@ -78,4 +97,4 @@ def main() -> None:
         path = getattr(getattr(problem, "ctx", None), "command_path", "tpuctl")
         if message := problem.format_message():
             Session("--json" in own, verbose=False).fail(UsageError(message, f"See `{path} --help`."))
-        sys.exit(connect.OWN_FAILURE if args[0] == "ssh" and own != args else UsageError.exit_code)
+        sys.exit(connect.OWN_FAILURE if args[0] in ("ssh", "exec") and own != args else UsageError.exit_code)

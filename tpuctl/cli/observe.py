@@ -6,47 +6,63 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tpuctl.cli import options
-from tpuctl.cli.session import session
+from tpuctl.cli.session import Session, session
 from tpuctl.cli.text import printable, quoted, table
 from tpuctl.clock import span
 
 if TYPE_CHECKING:
+    from tpuctl.lifecycle.deployment import Deployment
     from tpuctl.lifecycle.status import Summary
 
 
 def status(
-    name: options.Name = None, as_json: options.Json = False, verbose: options.Verbose = False
+    name: options.Name = None,
+    live: Annotated[bool, typer.Option("--watch", "-w", help="A live view, with the server's load.")] = False,
+    interval: Annotated[float, typer.Option(min=0.2, help="Seconds between the readings of --watch.")] = 2,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
 ) -> None:
     """Show a deployment's state and its server's health."""
     with session(as_json, verbose) as run:
         from tpuctl.lifecycle import status as lifecycle
-        from tpuctl.lifecycle.setup import FROZEN_FILE
 
+        if live:
+            from tpuctl.cli.watch import watch
+
+            run.refuse_json("--watch")
+            watch(run, run.deployment(name), interval)
+            return
         deployment = run.deployment(name)
         summary = lifecycle.status(deployment)
-        frozen, disk = deployment.folder / FROZEN_FILE, summary.disk
-        rows = {
-            "name": f"{summary.name} (id {summary.id})",
-            "sandbox": summary.sandbox and "yes: no Google Cloud, no TPU and no cost",
-            "state": f"{summary.state}: {summary.detail}" if summary.detail else summary.state,
-            "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
-            "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
-            "age": _age(summary, run.context.clock.now()),
-            "limits": _limits(
-                summary, deployment.record.effective["limits"].get("idle"), run.context.clock.now()
-            ),
-            "cost": not summary.sandbox and _cost(summary),
-            "disk": disk and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
-            "models": ", ".join(summary.models),
-            "url": f"{summary.url} ({summary.tunnel})"
-            if summary.url
-            else summary.healthy and "none; run `tpuctl tunnel`",
-            "packages": frozen.exists() and str(frozen),
-        }
-        lines = [table([[key, str(value)] for key, value in rows.items() if value])]
+        lines = [table([[key, value] for key, value in status_rows(run, deployment, summary).items()])]
         if found := summary.diagnosis:
             lines += ["", *quoted(found["log"]), *filter(None, [found["message"], found["hint"]])]
         run.result(summary.to_json(), "\n".join(lines))
+
+
+def status_rows(run: Session, deployment: "Deployment", summary: "Summary") -> dict[str, str]:
+    from tpuctl.lifecycle.setup import FROZEN_FILE
+
+    frozen, disk = deployment.folder / FROZEN_FILE, summary.disk
+    rows = {
+        "name": f"{summary.name} (id {summary.id})",
+        "sandbox": summary.sandbox and "yes: no Google Cloud, no TPU and no cost",
+        "state": f"{summary.state}: {summary.detail}" if summary.detail else summary.state,
+        "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
+        "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
+        "age": _age(summary, run.context.clock.now()),
+        "limits": _limits(
+            summary, deployment.record.effective["limits"].get("idle"), run.context.clock.now()
+        ),
+        "cost": "none" if summary.sandbox else _cost(summary),
+        "disk": disk and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
+        "models": ", ".join(summary.models),
+        "url": f"{summary.url} ({summary.tunnel})"
+        if summary.url
+        else summary.healthy and "none; run `tpuctl tunnel`",
+        "packages": frozen.exists() and str(frozen),
+    }
+    return {key: str(value) for key, value in rows.items() if value}
 
 
 def list_deployments(

@@ -9,6 +9,7 @@ from tpuctl.cloud.provider import Target
 from tpuctl.errors import UsageError
 from tpuctl.events import step
 from tpuctl.lifecycle import checks
+from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.placement import no_project, place
 from tpuctl.lifecycle.plan import Plan, look_up_models, make_plan
 from tpuctl.preflight import prices, project
@@ -62,7 +63,10 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
         plan.asks_the_parser = not (sandbox or situation.skip_checks)
         found += plan.access if not sandbox else [check for check in plan.access if check.status != "pass"]
         if sandbox:
-            real = look_up_models(requested, recipe, None, hub=plan.hub)  # it does not obey env.HF_ENDPOINT
+            # On the stand-in's Hub, since the sandbox does not obey env.HF_ENDPOINT.
+            real = look_up_models(requested, recipe, existing, situation.has_tpu, hub=plan.hub)
+            plan.pins.current = real.pins.current | plan.pins.current
+            plan.facts = real.facts | plan.facts
             found += [check.softened("the sandbox does not need it") for check in real.access]
         found += [*checks.check_fit(real, price_list), project.check_runtime(recipe.tpu), *project_checks()]
         zones_checked = situation.has_tpu or any(c.name == "zone" and c.status != "warning" for c in found)
@@ -87,6 +91,14 @@ def enforce(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     if not (situation.sandbox or situation.has_tpu):
         run.context.say(prices.describe(result.cost).message)
     return result
+
+
+def for_restart(run: Session, deployment: Deployment, requested: Recipe, skip_checks: bool = False) -> Plan:
+    record = deployment.record
+    situation = Situation(
+        record, True, record.sandbox, skip_checks, record.sandbox_runs_commands, restarting=True
+    )
+    return enforce(run, requested, situation).plan
 
 
 def _with_allowances(found: list[Check], requested: Recipe, situation: Situation) -> list[Check]:

@@ -36,6 +36,7 @@ def down(
 ) -> None:
     """Delete a deployment's TPU and all else that it made, and confirm that it is gone."""
     with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.export import save_before_deletion
         from tpuctl.lifecycle.status import summarise
 
         if everything and name:
@@ -65,8 +66,14 @@ def down(
         if forget:
             summaries = [_forget(run, deployment) for deployment in deployments]
         else:
+            saved = save_before_deletion(deployments)
             delete_all(run, deployments, wait=not no_wait, failures=doubts)
-            summaries = [summarise(deployment).to_json() for deployment in deployments]
+            for folder in saved.values():
+                run.context.say(f"Its locked recipe, and any logs that could be read, are in {folder}")
+            summaries = [
+                {**summarise(d).to_json(), "saved": str(saved.get(d.record.id, "")) or None}
+                for d in deployments
+            ]
         run.result({**(summaries[0] if summaries and not everything else {}), "deployments": summaries}, None)
 
 

@@ -6,8 +6,11 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING
 
+from tpuctl.clock import span
+
 if TYPE_CHECKING:
     from tpuctl.preflight.check import Check
+    from tpuctl.state.record import Phase
 
 _STATUS_WORDS = {"pass": "ok", "warning": "warn", "fail": "FAIL"}
 _ESCAPE = r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?)"
@@ -39,3 +42,18 @@ def checklist(checks: list["Check"]) -> str:
         first, *rest = [part for line in lines for part in wrapper.wrap(line) or [""]]
         rows += [[_STATUS_WORDS[check.status], check.name, first], *(["", "", line] for line in rest)]
     return table(rows)
+
+
+def phase_times(phases: list["Phase"]) -> str:
+    start = min(phase.started_at for phase in phases)
+    total = max((phase.started_at - start).total_seconds() + phase.seconds for phase in phases)
+    rows = [
+        [f"  {p.name}", span(p.seconds)]
+        for p in sorted(phases, key=lambda p: p.started_at)
+        if p.seconds >= 0.5
+    ]
+    return (
+        f"It took {span(total)}, with some phases side by side:\n{table(rows)}"
+        if rows
+        else f"It took {span(total)}."
+    )

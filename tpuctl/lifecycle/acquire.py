@@ -48,7 +48,7 @@ def acquire(deployment: Deployment, recipe: Recipe, only_queue: bool = False) ->
             if not (record.search and record.contenders):
                 record.search = Search(started_at=context.clock.now(), first=len(record.resources))
         search = _Search(deployment, recipe, line)
-        for waited in context.clock.polls(float("inf"), slowest=10):
+        for waited in context.clock.polls(float("inf"), slowest=search.pause):
             deployment.require_wanted()
             try:
                 search.advance()
@@ -83,6 +83,10 @@ class _Search:
         assert record.search
         end = record.search.started_at + timedelta(seconds=self._recipe.limits.queue)
         return (min(end, record.deadline or end) - self._clock.now()).total_seconds()
+
+    def pause(self) -> float:
+        """Between looks. From the moment that it is ACTIVE, a TPU bills while nobody has noticed."""
+        return 2 if self._deployment.record.state == "provisioning" else 10
 
     def advance(self) -> None:
         seen = self._survey()

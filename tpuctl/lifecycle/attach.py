@@ -10,9 +10,10 @@ from tpuctl.lifecycle import discovery, limits
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.discovery import Found
-from tpuctl.lifecycle.setup import APPLIED_FIELDS
+from tpuctl.lifecycle.setup import APPLIED_FIELDS, FROZEN_FILE
 from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet
 from tpuctl.ssh.keys import ensure_key
+from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Record
 
 
@@ -47,6 +48,8 @@ def attach(context: Context, target: Target, name: str, zone: str | None) -> Dep
         with step(context.emit, "SSH") as line, Fleet(deployment, patience=BOOT_SECONDS) as fleet:
             fleet.head.connect(line.progress)
             applied = fleet.head.call("applied")["applied"]
+            if frozen := fleet.head.call("frozen")["text"]:
+                write_atomically(deployment.folder / FROZEN_FILE, frozen.encode())
         if not applied:
             raise CloudError(
                 f"No recipe has been applied to {name} yet.", "Attach again once its `up` has got further."

@@ -18,6 +18,10 @@ def version(install: Install, pins: Pins) -> str:
     return install.version or str(pins.keep("version", install.method, ours))
 
 
+def python(install: Install, pins: Pins) -> str:
+    return install.python or str(pins.keep("python", None, vllm.PYTHON))
+
+
 def image(install: Install, pins: Pins) -> str:
     return install.image or f"{vllm.IMAGE}:v{version(install, pins)}"
 

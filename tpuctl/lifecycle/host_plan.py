@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpuctl.agent.protocol import Json, ServerSpec, StepSpec, Surroundings, fingerprint
-from tpuctl.engines import vllm
 from tpuctl.engines.registry import ENGINES
 from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.plan import Plan, model_pin
@@ -17,7 +16,7 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
 
 Results = Mapping[str, Json]  # by step name
-FLAGS_STEP = "flags"
+FLAGS_STEP, CACHE_STEP = "flags", "cache"
 
 
 def task_name(server: Server) -> str:
@@ -31,6 +30,11 @@ def weights_step(server: Server) -> str:
 
 def weights_format(server: Server) -> str:
     return "mistral" if server.args.get("load-format") == "mistral" else "auto"
+
+
+def cache_folder(recipe: Recipe) -> str:
+    """A container writes as root, so it does not share a cache with an environment."""
+    return f"cache/{'container' if recipe.install.method == 'docker' else 'host'}"
 
 
 def surroundings(recipe: Recipe) -> Surroundings:
@@ -72,6 +76,7 @@ def steps(plan: Plan) -> list[StepSpec]:
         add("setup-host", "host_script", {"script": install.setup.host}, {}, ["files"], [])
     wheels = ["files"] if _installs_uploads(install) else []
     packages = {"packages": install.packages, "find_links": install.find_links}
+    packages |= {"constraints": install.constraints} if install.constraints else {}
     params, hints = _installer(plan)
     if install.method == "docker":
         add("install", "docker", params, hints, [], first)
@@ -86,6 +91,13 @@ def steps(plan: Plan) -> list[StepSpec]:
     if plan.asks_the_parser and (asked := [server for server in plan.recipe.serve if not server.launcher]):
         lines = [ENGINES[server.engine].command(server, server.model, {}) for server in asked]
         add(FLAGS_STEP, "flags", {"command_lines": lines}, {}, runtime, [])
+    if plan.recipe.cache.bucket and plan.recipe.serve:
+        where = {
+            "bucket": plan.recipe.cache.bucket,
+            "tpu": plan.recipe.tpu.type,
+            "folder": cache_folder(plan.recipe),
+        }
+        add(CACHE_STEP, "compile_cache", where, {}, runtime, [])
     if install.check_devices:
         shape = accelerators.lookup(plan.recipe.tpu.type)
         count = {"count": shape and shape.devices_per_host}
@@ -119,15 +131,8 @@ def pin_results(plan: Plan, results: Results) -> None:
 def server_spec(plan: Plan, server: Server, root: str, results: Results) -> ServerSpec:
     engine = ENGINES[server.engine]
     weights = results[weights_step(server)]
-    # A container writes as root, so it does not share a cache with an environment.
-    cache = f"{root}/cache/{'container' if plan.recipe.install.method == 'docker' else 'host'}"
-    affecting = (
-        "files",
-        "setup-host",
-        "install",
-        "packages",
-        "setup-runtime",
-    )  # other weights have another path
+    cache = f"{root}/{cache_folder(plan.recipe)}"
+    affecting = ("files", "setup-host", "install", "packages", "setup-runtime")  # weights are in argv
     return {
         "name": task_name(server),
         "argv": engine.command(server, weights["path"], _default_args(plan, server, results)),
@@ -137,6 +142,7 @@ def server_spec(plan: Plan, server: Server, root: str, results: Results) -> Serv
         "metrics": {"gauges": list(engine.idle_gauges), "counters": list(engine.work_counters)},
         "phases": [list(phase) for phase in engine.phases],
         "uses": [name for name in affecting if name in results],
+        "folders": [cache],
         "paths": _outside_paths(server, weights["path"]),
     }
 
@@ -156,7 +162,7 @@ def _installer(plan: Plan) -> tuple[Json, Json]:
         return {"image": defaults.image(install, plan.pins)}, {
             "digest": plan.pins.get("image", defaults.image(install, plan.pins))
         }
-    python = install.python or plan.pins.keep("python", None, vllm.PYTHON)
+    python = defaults.python(install, plan.pins)
     if install.method == "source":
         sources = _sources(install)
         return {"python": python, "sources": sources}, {"commits": plan.pins.get("sources", sources)}

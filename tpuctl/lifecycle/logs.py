@@ -12,6 +12,7 @@ from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.vm import Vm
 
 SAVED_LINES = 5000
+FOLDER = "logs"
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read(vm: Vm, source: LogSource, tail: int | None, follow: bool = False) -> I
 
 def save(deployment: Deployment, seconds: float) -> Path | None:
     """Keep the logs on this machine, as far as that is possible in the time."""
-    folder = deployment.folder / "logs"
+    folder = deployment.folder / FOLDER
     vm = Vm(deployment, 0, timeout=seconds)
 
     def fetch() -> None:

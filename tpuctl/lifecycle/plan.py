@@ -76,7 +76,11 @@ def look_up_models(
             continue
         if existing and (recorded := existing.model_facts.get(plan.version_of(server))):
             plan.facts[plan.version_of(server)] = recorded
-        if not (has_tpu and plan.pins.get(*model_pin(server))):  # else the VM has what it needs
+        served = existing.recipe.get("serve", []) if existing and existing.ready_at else []
+        is_known = plan.pins.get(*model_pin(server)) or any(
+            (s["model"], s["revision"]) == (server.model, server.revision) for s in served
+        )
+        if not (has_tpu and is_known):  # else the VM has what it needs
             _ask_the_hub(plan, server)
     return plan
 

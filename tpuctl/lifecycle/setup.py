@@ -5,8 +5,8 @@ from pathlib import Path
 from tpuctl.agent.protocol import Json, StepSpec, TaskState
 from tpuctl.clock import span
 from tpuctl.errors import InstallError
-from tpuctl.events import StepEvent, StepStatus
-from tpuctl.lifecycle import explain, host_plan
+from tpuctl.events import StepEvent, StepStatus, step
+from tpuctl.lifecycle import explain, host_plan, jobs
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
@@ -18,25 +18,45 @@ from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Record
 
 FROZEN_FILE = "requirements.txt"
-APPLIED_FIELDS = ("recipe", "effective", "pins", "model_facts", "servers", "upload_digests", "booted_at")
+APPLIED_FIELDS = (
+    "recipe",
+    "effective",
+    "pins",
+    "model_facts",
+    "servers",
+    "upload_digests",
+    "booted_at",
+    "startup",
+)
 _RESUMES = 3
-_TITLES = {"setup-host": "Host setup", "setup-runtime": "Runtime setup"}
+_TITLES = {
+    "setup-host": "Host setup",
+    "setup-runtime": "Runtime setup",
+    host_plan.CACHE_STEP: "Compile cache",
+}
 
 
-def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) -> tuple[str, Results]:
+def begin(deployment: Deployment, plan: Plan, fleet: Fleet) -> set[str]:
+    """Start the steps that are missing, and return their names."""
+    started = _apply(deployment, fleet, plan, host_plan.steps(plan))
+    if started:
+        deployment.note_state("starting")
+    return started
+
+
+def finish(
+    deployment: Deployment, plan: Plan, fleet: Fleet, started: set[str], deadline: float
+) -> tuple[str, Results]:
     """Return the deployment's folder on the first host, and the results of its steps."""
     clock = deployment.context.clock
     steps = host_plan.steps(plan)
-    started = _apply(deployment, fleet, plan, steps)
-    if started:
-        deployment.note_state("starting")
     resumes = 0
-    for _ in clock.polls(deadline - clock.monotonic(), slowest=1):
+    for _ in clock.polls(deadline - clock.monotonic(), slowest=0.5):
         deployment.require_wanted()
         statuses = fleet.each(lambda vm: vm.call("status"))
         states = {
-            step["name"]: [host["steps"].get(step["name"], {"status": "absent"}) for host in statuses]
-            for step in steps
+            spec["name"]: [host["steps"].get(spec["name"], {"status": "absent"}) for host in statuses]
+            for spec in steps
         }
         results = {name: hosts[0]["result"] for name, hosts in states.items() if hosts[0]["status"] == "done"}
         host_plan.pin_results(plan, results)
@@ -59,6 +79,20 @@ def set_up(deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) ->
         f"The set-up was not finished after {span(plan.recipe.limits.ready)}.",
         "Raise limits.ready. On a TPU that is kept, the set-up goes on and `tpuctl up` waits for it again.",
     )
+
+
+def save_compile_cache(deployment: Deployment, plan: Plan, head: Vm, results: Results) -> None:
+    """Once the server has answered, it has compiled what a next TPU needs."""
+    if restored := results.get(host_plan.CACHE_STEP):
+        spec = {"kind": "save_cache", "url": restored["url"], "folder": host_plan.cache_folder(plan.recipe)}
+        with (
+            step(deployment.context.emit, "Save the cache") as line,
+            jobs.temporary(deployment, head, "cache") as job,
+        ):
+            saved = job.run(spec, line.progress)
+            line.outcome, line.changed = saved["summary"], not saved["summary"].startswith("0 ")
+        if saved.get("warning"):
+            deployment.context.warn(saved["warning"])
 
 
 def applied(record: Record) -> Json:
@@ -120,8 +154,8 @@ def _wrap_up(deployment: Deployment, plan: Plan, head: Vm, results: Results, sta
         if warning := results[name].get("warning"):
             deployment.context.warn(warning)
     frozen = deployment.folder / FROZEN_FILE
-    if plan.recipe.install.method not in ("pip", "source"):
+    if plan.recipe.install.method not in ("pip", "source") and "packages" not in results:
         frozen.unlink(missing_ok=True)
-    elif "install" in started or not frozen.exists():
+    elif started & {"install", "packages"} or not frozen.exists():
         reply: Json = head.call("frozen")
         write_atomically(frozen, (reply["text"] or "").encode())

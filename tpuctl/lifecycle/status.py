@@ -186,17 +186,22 @@ def _cloud_detail(deployment: Deployment, resource: Resource | None) -> str | No
     return " ".join(filter(None, [what, record.last_error, "Run `tpuctl up` for a new one."]))
 
 
+def price_per_hour(deployment: Deployment) -> float | None:
+    record, context = deployment.record, deployment.context
+    if record.sandbox or not record.current:
+        return 0 if record.sandbox else None
+    try:
+        return Prices(context.prices_file).per_hour(
+            record.accelerator, record.current.zone, record.current.capacity
+        )
+    except UsageError as error:
+        context.warn(error.message)
+        return None
+
+
 def _cost(deployment: Deployment, resource: Resource) -> dict[str, Any]:
     """From its first boot, at the present TPU's price."""
-    record, context = deployment.record, deployment.context
-    hourly = 0.0 if record.sandbox else None
-    if record.current and not record.sandbox:
-        try:
-            hourly = Prices(context.prices_file).per_hour(
-                record.accelerator, record.current.zone, record.current.capacity
-            )
-        except UsageError as error:
-            context.warn(error.message)
+    record, context, hourly = deployment.record, deployment.context, price_per_hour(deployment)
     since = record.booted_at or (resource.node and resource.node.created_at)
     hours = max((context.clock.now() - since).total_seconds(), 0) / 3600 if since else None
     so_far = None if hourly is None or hours is None else round(hourly * hours, 2)

@@ -17,7 +17,7 @@ from tpuctl.errors import (
     UsageError,
 )
 from tpuctl.events import step
-from tpuctl.lifecycle import down, labels, limits
+from tpuctl.lifecycle import down, labels, limits, setup, timeline
 from tpuctl.lifecycle.acquire import acquire
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
@@ -26,10 +26,10 @@ from tpuctl.lifecycle.helpers import Helper
 from tpuctl.lifecycle.host_plan import FLAGS_STEP
 from tpuctl.lifecycle.plan import Plan
 from tpuctl.lifecycle.serve import Serving, confirm_ready
-from tpuctl.lifecycle.setup import applied, set_up
+from tpuctl.lifecycle.setup import applied
 from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet
 from tpuctl.recipe.diff import changes
-from tpuctl.state.record import Record
+from tpuctl.state.record import Phase, Record
 
 RECREATIONS = 5
 # What Google fixes when it creates the TPU.
@@ -63,18 +63,18 @@ def new_record(context: Context, plan: Plan, target: Target, deployment_id: str,
 
 def up(
     deployment: Deployment, plan: Plan, policy: Policy, only_queue: bool = False, recovering: bool = False
-) -> None:
+) -> list[Phase]:
     """`recovering` is for the guardian, which may replace a preempted TPU and no other."""
     with deployment.exclusive():
         _clear_the_way(deployment, plan, recovering)
-        with cleaning_up(deployment, policy):
+        with cleaning_up(deployment, policy), timeline.recording(deployment) as phases:
             _adopt(deployment, plan)
             while True:
                 try:
                     acquire(deployment, plan.recipe, only_queue)
                     if not only_queue:
                         _converge(deployment, plan, restart=False)
-                    return
+                    return phases
                 except PreemptedError as error:
                     if why_not_recreate(deployment) or not plan.can_set_up_a_new_tpu:
                         raise
@@ -82,14 +82,15 @@ def up(
                     _give_up_tpu(deployment, recreating=True)
 
 
-def restart(deployment: Deployment, plan: Plan) -> None:
+def restart(deployment: Deployment, plan: Plan) -> list[Phase]:
     """Apply the plan to the TPU that is there, and start the server anew even if nothing changed."""
     with deployment.exclusive():
         require_it_can_change(deployment.context, deployment.record, plan)
         deployment.require_tpu()
-        with cleaning_up(deployment, "keep"):
+        with cleaning_up(deployment, "keep"), timeline.recording(deployment) as phases:
             _adopt(deployment, plan)
             _converge(deployment, plan, restart=True)
+    return phases
 
 
 def why_not_recreate(deployment: Deployment) -> str | None:
@@ -121,18 +122,22 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
                 ServerError
             ):  # it may have got ready, and into use, with nobody watching
                 confirm_ready(deployment, fleet.head, fleet.head.call("status"))
-        limits.arm(deployment, plan.recipe, fleet)
         deadline = context.clock.monotonic() + plan.recipe.limits.ready
         before = applied(deployment.record)
+        # Google can take many seconds over the limits, and on a fresh VM no work is at stake if they fail.
+        early = None if deployment.record.servers else setup.begin(deployment, plan, fleet)
+        limits.arm(deployment, plan.recipe, fleet)
+        started = setup.begin(deployment, plan, fleet) if early is None else early
         try:
-            root, results = set_up(deployment, plan, fleet, deadline)
+            root, results = setup.finish(deployment, plan, fleet, started, deadline)
         except FlagsRefusedError:
             _keep_the_servers(deployment, plan, fleet)
             raise
         Serving(deployment, plan, fleet.head, deadline).converge(root, results, restart)
         if (after := applied(deployment.record)) != before:
             fleet.head.call("remember", {"recipe": after})
-    deployment.note_state("ready")
+        deployment.note_state("ready")
+        setup.save_compile_cache(deployment, plan, fleet.head, results)
 
 
 def _keep_the_servers(deployment: Deployment, plan: Plan, fleet: Fleet) -> None:
@@ -194,6 +199,7 @@ def _is_alive(resource: Resource) -> bool:
 def _give_up_tpu(deployment: Deployment, recreating: bool) -> None:
     with deployment.edit() as record:
         record.recreations += recreating
+        record.startup = []
     down.withdraw_all(deployment)
     down.remove_withdrawn(deployment, patience=down.TIMEOUT_SECONDS)  # SUSPENDING can take minutes
 

@@ -39,7 +39,7 @@ class Vm:
         if self._connection and self._connection.is_open:
             return self._connection
         refused_since = None
-        for waited in self._deployment.context.clock.polls(self._patience, slowest=5):
+        for waited in self._deployment.context.clock.polls(self._patience, slowest=1):
             try:
                 self._connection = self._try_twice()
                 return self._connection
@@ -70,6 +70,13 @@ class Vm:
                     raise
         answer.process.close()
         return answer.reply
+
+    def call_if_connected(self, operation: str, request: Json) -> None:
+        """For tidying up, which is not worth waiting for a VM that has gone."""
+        if self._connection and self._connection.is_open:
+            agent_client.ask(
+                self._connection, self._deployment.record.id, operation, request, 60
+            ).process.close()
 
     def for_a_person(self) -> Connection:
         """A connection whose use restarts the idle clock, however short it is."""

@@ -1,13 +1,12 @@
 """The `install` section."""
 
 import posixpath
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from tpuctl.recipe.section import RecipeSection
-from tpuctl.recipe.values import Operand, Operands, Text, Version, Words, as_list, matching
+from tpuctl.recipe.values import LocalPath, Operand, Operands, Text, Version, Words, as_list, matching
 
 Method = Literal["pip", "docker", "source", "none"]
 Mount = Annotated[Text, matching(r"/[^:]*:/[^:]*(:[a-zA-Z,]+)?", "a mount, such as /data:/data:ro")]
@@ -18,6 +17,7 @@ USED_BY: dict[str, tuple[Method, ...]] = {
     "image": ("docker",),
     "python": ("pip", "source"),
     "packages": ("pip", "docker", "source"),
+    "constraints": ("pip", "docker", "source"),
     "find_links": ("pip", "docker", "source"),
     "sources": ("source",),
     "shm_size": ("docker",),
@@ -34,7 +34,7 @@ class Source(RecipeSection):
 
 
 class Upload(RecipeSection):
-    source: Text = Field(alias="from", description="A local file or folder, from the recipe's folder.")
+    source: LocalPath = Field(alias="from", description="A local file or folder, from the recipe's folder.")
     to: Text = Field(description="Its place on the VM, from the work folder. Default: its own name.")
 
     @model_validator(mode="before")
@@ -49,12 +49,6 @@ class Upload(RecipeSection):
         if isinstance(to, str) and (not to or to.endswith("/")):
             to += posixpath.basename(typed["from"].rstrip("/"))
         return {**typed, "to": to}
-
-    @field_validator("source")
-    @classmethod
-    def _beside_the_recipe(cls, source: str, info: ValidationInfo) -> str:
-        folder: Path = (info.context or {}).get("folder", Path())
-        return posixpath.abspath(folder / posixpath.expanduser(source))
 
 
 class Setup(RecipeSection):
@@ -80,6 +74,9 @@ class Install(RecipeSection):
         default=None, description="The environment's Python. Default: 3.12."
     )
     packages: Operands = Field(default=[], description="More requirements.")
+    constraints: Operands = Field(
+        default=[], description="Pins such as `jax==0.11.2`, for packages that get installed."
+    )
     find_links: Operands = Field(default=[], description="More places to look for them.")
     sources: Annotated[list[Source], BeforeValidator(as_list)] = Field(
         default=[], description="Repositories to build."

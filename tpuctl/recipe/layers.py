@@ -58,6 +58,8 @@ def apply_set(recipe: dict[str, Any], assignment: str) -> None:
     origin = f"--set {key}"
     if path == ["tpu", "zone"]:
         path = ["tpu", "zones"]
+    if path[:2] == ["bench", "sweep"] and len(path) > 3:  # a flag's name may hold dots
+        path = [*path[:2], ".".join(path[2:])]
     verbatim = path[:-1] in _VERBATIM
     value = text if verbatim else _typed_value(text, origin)
     if path[0] == "serve" and len(path) > 1:

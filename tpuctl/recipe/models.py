@@ -5,11 +5,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from tpuctl.recipe import accelerators
+from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.serve import Server
 from tpuctl.recipe.tree import is_null
 from tpuctl.recipe.values import (
+    Bucket,
     Duration,
     Env,
     Labels,
@@ -113,9 +115,20 @@ class Ssh(RecipeSection):
     port: Port = Field(default=22, description="The VM's SSH port.")
 
 
-class Recipe(RecipeSection):
-    not_built = ("cache", "bench")
+class Cache(RecipeSection):
+    not_built = ("weights",)
 
+    bucket: Bucket | None = Field(
+        default=None, description="Where compiled programs are kept for the next TPU."
+    )
+
+    @field_validator("bucket", mode="before")
+    @classmethod
+    def _one_spelling(cls, typed: Any) -> Any:
+        return f"gs://{typed.removeprefix('gs://').rstrip('/')}" if isinstance(typed, str) else typed
+
+
+class Recipe(RecipeSection):
     name: Name = Field(
         description="At most 40 lowercase letters, digits and hyphens. Default: the file's name."
     )
@@ -132,6 +145,8 @@ class Recipe(RecipeSection):
         default_factory=Limits, description="Durations need a unit: `90m`, `1h30m`, `2 hours`."
     )
     ssh: Ssh = Field(default_factory=Ssh, description="How the VM is reached.")
+    cache: Cache = Field(default_factory=Cache, description="What outlives the TPU.")
+    bench: Bench = Field(default_factory=Bench, description="The settings of `tpuctl bench`.")
 
     @field_validator("serve")
     @classmethod

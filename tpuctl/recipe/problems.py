@@ -23,6 +23,7 @@ _PLAIN = {
     "string_pattern_mismatch": "must be the name of a variable, such as HF_TOKEN",
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
+    "float_parsing": "must be a number",
     "bool_parsing": "must be true or false",
     "bool_type": "must be true or false",
     "model_type": "must be a mapping of fields",

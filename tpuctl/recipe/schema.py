@@ -6,10 +6,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from tpuctl.clock import span
+from tpuctl.recipe.bench import parse_latency
 from tpuctl.recipe.install import USED_BY
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.server_args import normalise_args
-from tpuctl.recipe.values import as_list, as_words, parse_duration
+from tpuctl.recipe.values import as_items, as_list, as_words, parse_duration
 
 _DURATION = r"^\s*(\d+(\.\d+)?\s*[A-Za-z]+\s*)+$"
 
@@ -26,6 +27,10 @@ class _AsTyped(GenerateJsonSchema):
         normal, convert = super().function_before_schema(schema), schema["function"]["function"]
         if convert is as_list:
             return _one_or_more(normal)
+        if convert is as_items:
+            return {"anyOf": [{"type": ["string", "number", "boolean"]}, {"type": "array"}]}
+        if convert is parse_latency:
+            return {"type": "string", "pattern": r"^\d+(\.\d+)?\s*m?s$"}
         if convert is as_words:
             return {"anyOf": [{"type": "string"}, normal]}
         if convert is parse_duration:

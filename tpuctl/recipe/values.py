@@ -1,11 +1,13 @@
 """The small types of a recipe, each with one normal spelling."""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
 from tpuctl.recipe.accelerators import normalise_type
 
@@ -46,6 +48,17 @@ def parse_duration(value: Any) -> int:
 
 def as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def as_items(value: Any) -> Any:
+    """A list, which a flag gives with commas."""
+    plain = isinstance(value, str) and not value.startswith("{")
+    return [item.strip() for item in value.split(",")] if plain else as_list(value)
+
+
+def _beside_the_recipe(path: str, info: ValidationInfo) -> str:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return posixpath.abspath(folder / posixpath.expanduser(path))
 
 
 def leftover_variable(value: Any, deep: bool = True) -> str | None:
@@ -153,6 +166,7 @@ def _label_problem(key: str) -> str | None:
 AnyText = Annotated[str, AfterValidator(_no_nul)]
 Text = Annotated[AnyText, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(as_list)]
+LocalPath = Annotated[Text, AfterValidator(_beside_the_recipe)]
 Words = Annotated[list[AnyText], BeforeValidator(as_words)]
 Duration = Annotated[int, BeforeValidator(parse_duration)]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -167,6 +181,9 @@ Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]
 Operands = Annotated[list[Operand], BeforeValidator(as_list)]
 # A pasted token matches too, so the value is not echoed.
 SecretName = Annotated[str, Field(pattern=f"^{_VARIABLE}$")]
+Bucket = Annotated[
+    str, matching(r"gs://[a-z0-9][-\w.]+[a-z0-9](/[-\w./]*)?", "a bucket, such as gs://my-bucket/folder")
+]
 Env = Annotated[dict[str, AnyText], _keys(_env_problem)]
 LabelValue = Annotated[str, matching(r"[a-z0-9_-]{0,63}", "a label value: use a-z, 0-9, _ and -")]
 Labels = Annotated[dict[str, LabelValue], _keys(_label_problem)]

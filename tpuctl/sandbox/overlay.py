@@ -3,12 +3,14 @@
 import re
 import socket
 
+from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
-from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.models import Cache, Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_REQUESTS, _INPUT_TOKENS, _OUTPUT_TOKENS = 8, 64, 16
 # With these, a recipe could run its own code, write outside the sandbox, or divert the user's token.
 _POTENT = re.compile(
     r"PATH|HOME|ENV|IFS|SHELL.*|BASH.*|PS4|TE?MP(DIR)?|GCONV_PATH|HF_ENDPOINT|GCE_.*|CLOUDSDK_.*|.*_PROXY"
@@ -38,6 +40,11 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         f"install.{field}" for field in ("mounts", "docker_args", "packages") if getattr(install, field)
     ]
     unused += ["serve.download_dir" for server in recipe.serve if server.download_dir]
+    unused += ["cache.bucket"] if recipe.cache.bucket else []
+    if (bench := _small(recipe.bench)) != recipe.bench != Bench():
+        swaps.append(
+            f"bench: at most {_REQUESTS} requests of {_INPUT_TOKENS} tokens in and {_OUTPUT_TOKENS} out"
+        )
     if unused:
         swaps.append(f"dropped: {', '.join(unused)}")
 
@@ -49,11 +56,24 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         "serve": [
             _server(server, port, run_commands) for server, port in zip(recipe.serve, ports, strict=False)
         ],
+        "cache": Cache(),
+        "bench": bench,
         "env": {
             name: value for name, value in recipe.env.items() if run_commands or not _POTENT.fullmatch(name)
         },
     }
     return recipe.model_copy(update=swapped), swaps
+
+
+def _small(bench: Bench) -> Bench:
+    """A TPU's workload would take a CPU hours."""
+    return bench.model_copy(
+        update={
+            "requests": min(bench.requests or _REQUESTS, _REQUESTS),
+            "input_tokens": list(dict.fromkeys(min(length, _INPUT_TOKENS) for length in bench.input_tokens)),
+            "output_tokens": min(bench.output_tokens, _OUTPUT_TOKENS),
+        }
+    )
 
 
 def _server(server: Server, port: int, run_commands: bool) -> Server:

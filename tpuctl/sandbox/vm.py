@@ -48,7 +48,8 @@ class VmFolder:
         python = shlex.quote(sys.executable)
         programs = {
             "python3": f'exec {python} "$@"',
-            "vllm": f'exec {python} -P -m tpuctl.sandbox.model_server "$@"',
+            "vllm": f'[ "$1" = bench ] && exec {python} -P -m tpuctl.sandbox.bench_command "$@"\n'
+            f'exec {python} -P -m tpuctl.sandbox.model_server "$@"',
             "sudo": 'echo "sudo: the sandbox is your own machine, and has no sudo" >&2; exit 1',
         }
         for name, script in programs.items():

@@ -73,6 +73,12 @@ class Pin(Stored):
     value: Any
 
 
+class Phase(Stored):
+    name: str
+    started_at: datetime
+    seconds: float
+
+
 class Record(Stored):
     format: int = FORMAT
     id: str
@@ -97,6 +103,7 @@ class Record(Stored):
     pins: dict[str, Pin] = {}
     model_facts: dict[str, ModelFacts] = {}  # by model and commit
     upload_digests: list[str] = []
+    startup: list[Phase] = []  # of the present TPU, up to its first answer
     local_port: int | None = None
     search: Search | None = None
     booted_at: datetime | None = None  # of the first node

@@ -1,0 +1,58 @@
+"""What a server is doing now: its metrics, and the chips' memory."""
+
+import contextlib
+import json
+import re
+import subprocess
+import time
+
+from . import docker
+from .activity import totals
+from .layout import Layout
+from .protocol import AgentError, Json
+from .servers import request as ask
+from .tasks import Task
+
+# tpu-info has no JSON output. It asks the running workload's libtpu, and does not open the chips.
+_HBM_PROBE = """\
+from tpu_info import device, metrics
+usage = metrics.get_chip_usage(device.get_local_chips()[0])
+print("\\n", [sum(u.memory_usage for u in usage), sum(u.total_memory for u in usage)])
+"""
+_HBM_IN_LOG = re.compile(r"hbm=\[([\d., ()]+)\]Gi?B", re.IGNORECASE)
+_START_OF_LOG = 2 << 20
+
+
+def read(layout: Layout, request: Json) -> Json:
+    servers = [task for task in Task.all(layout, "servers") if task.alive()]
+    pages = []
+    for task in servers:
+        with contextlib.suppress(AgentError):
+            pages.append(ask(task, "/metrics", None, 5)["text"])
+    found: Json = {"metrics": totals("\n".join(pages), request["names"]), "at": time.time(), "hbm": None}
+    if request["hbm"] and servers:
+        found["hbm"] = _hbm_now(servers[0]) or _hbm_at_start(servers[0])
+    return found
+
+
+def _hbm_now(server: Task) -> Json | None:
+    runtime = server.state().get("result", {})
+    python = [f"{runtime['venv']}/bin/python" if runtime.get("venv") else "python3"]
+    with contextlib.suppress(AgentError, OSError, ValueError, IndexError, subprocess.TimeoutExpired):
+        if runtime.get("image"):
+            python = [*docker.command(), "exec", docker.container_of(server), "python3"]
+        done = subprocess.run(
+            [*python, "-c", _HBM_PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=15
+        )
+        used, total = json.loads(done.stdout.splitlines()[-1])
+        return {"used_bytes": used, "total_bytes": total, "live": True}
+    return None
+
+
+def _hbm_at_start(server: Task) -> Json | None:
+    with server.log.open(errors="replace") as log:
+        reports = _HBM_IN_LOG.findall(log.read(_START_OF_LOG))
+    if not reports:
+        return None
+    sizes = [int(float(gib) * (1 << 30)) for gib in re.findall(r"[\d.]+", reports[-1])]
+    return {"used_bytes": sum(sizes[::2]), "total_bytes": sum(sizes[1::2]), "live": False}

@@ -1,0 +1,1 @@
+"""Measuring an endpoint, and saving, showing and comparing the results."""

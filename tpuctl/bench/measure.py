@@ -1,0 +1,102 @@
+"""All runs against one running server, each after its warm-up."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tpuctl.bench import endpoint, workload
+from tpuctl.bench.endpoint import Ask, Dialect
+from tpuctl.bench.figures import Measured, errors_of, figures_of, misses
+from tpuctl.bench.result import SANDBOX_NOTICE, Result, Run, Variant
+from tpuctl.bench.workload import Point
+from tpuctl.errors import UsageError
+from tpuctl.events import Emit, step
+from tpuctl.recipe.bench import Bench
+
+Send = Callable[[Dialect, Point, Callable[[str], None]], Measured]
+_GREEDY_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Subject:
+    ask: Ask
+    send: Send
+    model: str | None
+
+
+def measure(
+    subject: Subject, settings: Bench, own: list[str], result: Result, variant: Variant, emit: Emit
+) -> None:
+    """Each run is added to `result` as it ends, so that an interruption loses only the one under way."""
+    dialect = endpoint.learn(subject.ask, subject.model)
+    require_room(settings, own, dialect.context)
+    result.provenance.setdefault("model", dialect.model)
+    if dialect.sandbox:  # also when it is reached by --url
+        result.sandbox = True
+        result.note(SANDBOX_NOTICE)
+    result.provenance["server_version"] = endpoint.server_version(subject.ask)
+    _note_limits(dialect, settings, own, result)
+    for point in workload.points(settings, own):
+        run = Run(
+            serve_args=variant.serve_args,
+            input_tokens=point.input_tokens,
+            output_tokens=settings.output_tokens,
+            rate="inf" if isinstance(point.rate, str) else point.rate,
+            concurrency=settings.concurrency,
+            figures={},
+        )
+        with step(emit, "Benchmark") as line:
+            line.progress(f"{run.title}: warming up")
+            run.warmup_seconds = _warm_up(subject.ask, dialect, point)
+            before = endpoint.prefix_cache_counts(subject.ask)
+            measured = subject.send(dialect, point, _titled(line.progress, run.title))
+            run.figures, run.errors = figures_of(measured, settings.targets), errors_of(measured)
+            run.missed = misses(run.figures, settings)
+            result.runs.append(run)
+            after = endpoint.prefix_cache_counts(subject.ask)
+            if before and after and after[1] > before[1]:
+                run.prefix_cache_hit_rate = (after[0] - before[0]) / (after[1] - before[1])
+            for note in measured.notes:
+                result.note(note)
+            line.outcome = (
+                f"{run.title}: {run.figures['completed']} completed, {run.figures['failed']} failed"
+            )
+            line.failed = not run.figures["completed"]
+    if prompts := workload.probes(settings, own):
+        with step(emit, "Greedy answers"):
+            tokens = min(settings.output_tokens, _GREEDY_TOKENS)
+            answers = {
+                prompt: endpoint.greedy_answer(subject.ask, dialect, prompt, tokens) for prompt in prompts
+            }
+            variant.greedy = {prompt: answer for prompt, answer in answers.items() if answer is not None}
+
+
+def require_room(settings: Bench, own: list[str], context: int | None) -> None:
+    needed = max(settings.input_tokens) + settings.output_tokens
+    if context and not own and needed > context:
+        raise UsageError(
+            f"The benchmark's requests need {needed} tokens, and the server's context is {context}.",
+            "Lower --input-tokens or --output-tokens, or raise serve.args.max-model-len.",
+        )
+
+
+def _titled(progress: Callable[[str], None], title: str) -> Callable[[str], None]:
+    return lambda detail: progress(f"{title}: {detail}")
+
+
+def _warm_up(ask: Ask, dialect: Dialect, point: Point) -> float:
+    start = time.monotonic()
+    for prompt in point.warmup_prompts():
+        ask(dialect.path, dialect.body(prompt, point.settings.output_tokens, to_the_end=not point.own))
+    return time.monotonic() - start
+
+
+def _note_limits(dialect: Dialect, settings: Bench, own: list[str], result: Result) -> None:
+    if dialect.chat:
+        result.note("The server has only chat completions, so its template adds to each prompt.")
+    if not (dialect.fixed_length or own):
+        result.note("The server refuses ignore_eos, so answers may be shorter than asked.")
+    if settings.reuse_cache:
+        result.note("The prefix cache of earlier runs was left in use.")
+    elif own and (not dialect.salted or (settings.requests or 0) > len(own)):
+        result.note("Prompts that the prefix cache could have known begin with a short random tag.")

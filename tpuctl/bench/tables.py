@@ -1,0 +1,115 @@
+"""Results as rows of text, for the terminal and the report alike."""
+
+from tpuctl.bench import compare
+from tpuctl.bench.result import SANDBOX_NOTICE, Result, Run, Spend
+from tpuctl.clock import span
+
+Rows = list[list[str]]
+_COLUMNS = {
+    "OK": "completed",
+    "Failed": "failed",
+    "Req/s": "request_throughput",
+    "Goodput": "request_goodput",
+    "Out tok/s": "output_throughput",
+}
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, int) or abs(value) >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if abs(value) >= 0.001 or not value else f"{value:.6f}"
+
+
+def prefix(result: Result, results: list[Result]) -> str:
+    if len(results) == 1:
+        return ""
+    return f"{result.label}{' [sandbox]' if result.sandbox else ''}: "
+
+
+def speed(results: list[Result]) -> Rows:
+    rows = [["Run", *_COLUMNS, "TTFT ms", "TPOT ms", "ITL ms"]]
+    for title, run in _runs(results):
+        latencies = [
+            f"{number(run.figures.get(f'median_{name}_ms'))} / {number(run.figures.get(f'p99_{name}_ms'))}"
+            for name in ("ttft", "tpot", "itl")
+        ]
+        rows.append([title, *(number(run.figures.get(key)) for key in _COLUMNS.values()), *latencies])
+    return rows
+
+
+def cost(results: list[Result]) -> Rows:
+    """Empty if no price is known."""
+    rows = [
+        [
+            title,
+            *(
+                f"{alone} / {full}"
+                for alone, full in zip(_spend(run.cost_alone), _spend(run.cost_with_overhead), strict=True)
+            ),
+        ]
+        for title, run in _runs(results)
+        if run.cost_alone
+    ]
+    return [["Run", "$/M output tokens", "$/M tokens", "Accepted requests/$"], *rows] if rows else []
+
+
+SPEED_KEY = "Latencies are median / p99. Goodput is requests a second that met the targets."
+COST_KEY = "Each is for the run alone / with start-up and idle time."
+
+
+def problems(results: list[Result]) -> list[str]:
+    lines = [
+        f"{prefix(result, results)}{variant.title} was not measured. {variant.error}"
+        for result in results
+        for variant in result.variants
+        if variant.error
+    ]
+    for title, run in _runs(results):
+        lines += [f"{title}: {count} failed with {error}" for error, count in run.errors.items()]
+        lines += [f"{title}: {miss}." for miss in run.missed]
+    return lines
+
+
+def remarks(results: list[Result]) -> list[str]:
+    lines = [*map(str, compare.agreements(results)), *compare.differences(results)]
+    for result in results:
+        costs = result.costs
+        own = [note for note in result.notes if note != SANDBOX_NOTICE]
+        if targets := [
+            f"{name} {number(limit * 1000)} ms"
+            for name, limit in result.settings.get("targets", {}).items()
+            if limit
+        ]:
+            own.append(f"Targets: {', '.join(targets)}.")
+        if costs.idle_seconds is not None:
+            own.append(
+                f"Start-up took {span(costs.startup_seconds or 0)}; warm-up and idle time "
+                f"{span(costs.idle_seconds)}."
+            )
+        if costs.per_hour is not None:
+            own.append(f"At ${costs.per_hour:,.2f} an hour. Left out: {', '.join(costs.left_out)}.")
+        if hits := max((run.prefix_cache_hit_rate or 0 for run in result.runs), default=0):
+            own.append(f"Up to {hits:.0%} of a run's prompt tokens came from the prefix cache.")
+        lines += [prefix(result, results) + line for line in own]
+    return lines
+
+
+def _runs(results: list[Result]) -> list[tuple[str, Run]]:
+    """Like runs of different results stand together."""
+    runs = [(result, run) for result in results for run in result.runs]
+    order = list(dict.fromkeys(run.title for _, run in runs))
+    runs.sort(key=lambda pair: order.index(pair[1].title))
+    return [(prefix(result, results) + run.title, run) for result, run in runs]
+
+
+def _spend(spend: Spend | None) -> list[str]:
+    if not spend:
+        return ["-"] * 3
+    values = (
+        spend.dollars_per_million_output_tokens,
+        spend.dollars_per_million_tokens,
+        spend.accepted_requests_per_dollar,
+    )
+    return [number(value) for value in values]

@@ -1,0 +1,139 @@
+"""What a run sends: its prompts, and when."""
+
+import itertools
+import json
+import random
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tpuctl.errors import UsageError
+from tpuctl.recipe.bench import Bench
+
+DEFAULT_REQUESTS = 1000
+_FORM = 'Give one prompt on each line, or a .jsonl file of {"prompt": "..."}.'
+# After a space, each is one token in common tokenizers, so a prompt's length needs none.
+_WORDS = (
+    "the of and to in is that for it as with was on be by at this have from or one had not but what all were "
+    "when we there can an your which their said if do will each about how up out them then she many some so "
+    "these would other into has more her two like him see time could no make than first been its who now my "
+    "made over did down only way find use may water long little very after called just where most know"
+)
+_PROBES = (
+    "The capital of France is",
+    "Water boils at a temperature of",
+    "def fibonacci(n):",
+    "The three primary colours are",
+    "Once upon a time, in a small village,",
+    "Seventeen plus twenty-six equals",
+    "A short definition of photosynthesis:",
+    "Translate into German: Good morning, how are you?",
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One run of a sweep."""
+
+    settings: Bench
+    rate: float | str
+    input_tokens: int | None  # None with the user's own prompts
+    own: list[str]
+    salt: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    @property
+    def requests(self) -> int:
+        return self.settings.requests or len(self.own) or DEFAULT_REQUESTS
+
+    def prompts(self, salted: bool) -> list[str]:
+        """`salted`: the server keeps this run's prefix cache apart, so earlier prompts may be repeated."""
+        fresh = not self.settings.reuse_cache
+        if self.input_tokens:
+            chance = random.Random(self.salt if fresh and not salted else self.settings.seed)
+            return [_words(chance, self.input_tokens) for _ in range(self.requests)]
+        found = []
+        for number in range(self.requests):
+            # One tag for each pass, so that prefixes which the prompts really share stay shared.
+            repeat, place = divmod(number, len(self.own))
+            tag = f"[{self.salt}{repeat}]\n" if fresh and (repeat or not salted) else ""
+            found.append(tag + self.own[place])
+        return found
+
+    def warmup_prompts(self) -> list[str]:
+        """Of the run's own shape, since a TPU compiles for each, and with no prefix in common with it."""
+        chance = random.Random()
+        own = itertools.cycle(self.own)
+        return [
+            _words(chance, self.input_tokens) if self.input_tokens else f"{_words(chance, 4)}\n{next(own)}"
+            for _ in range(self.settings.warmup)
+        ]
+
+    def arrivals(self) -> list[float]:
+        """Seconds from the start: a Poisson process, stretched to the exact rate as vLLM does."""
+        if isinstance(self.rate, str):
+            return [0] * self.requests
+        chance = random.Random(self.settings.seed)
+        times = list(itertools.accumulate(chance.expovariate(1) for _ in range(self.requests)))
+        return [time * self.requests / self.rate / times[-1] for time in times]
+
+
+def points(settings: Bench, own: list[str]) -> list[Point]:
+    lengths = [None] if own else settings.input_tokens
+    return [Point(settings, rate, length, own) for length in lengths for rate in settings.rates]
+
+
+def variants(settings: Bench) -> list[dict[str, str]]:
+    """Each combination of the swept flags. With no sweep, the one that changes nothing."""
+    return [
+        dict(zip(settings.sweep, values, strict=True))
+        for values in itertools.product(*settings.sweep.values())
+    ]
+
+
+def probes(settings: Bench, own: list[str]) -> list[str]:
+    return list(dict.fromkeys(own or _PROBES))[: settings.probes]
+
+
+def read_prompts(settings: Bench) -> list[str]:
+    if not settings.prompts:
+        return []
+    path = Path(settings.prompts)
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise UsageError(f"Cannot read the prompts in {path}: {error.strerror}.", _FORM) from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    lines = {
+        number: line.rstrip("\r") for number, line in enumerate(text.split("\n"), start=1) if line.strip()
+    }
+    if not lines:
+        raise UsageError(f"{path} has no prompts.", _FORM)
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+        return list(lines.values())
+    if text.lstrip().startswith("["):
+        return [
+            _prompt(entry, f"{path}, entry {n}")
+            for n, entry in enumerate(_json(text, str(path)) or [""], start=1)
+        ]
+    return [_prompt(_json(line, f"{path}:{number}"), f"{path}:{number}") for number, line in lines.items()]
+
+
+def _json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise UsageError(f"{place} is not JSON: {error}.", _FORM) from None
+
+
+def _prompt(entry: object, place: str) -> str:
+    prompt = entry.get("prompt") if isinstance(entry, dict) else entry
+    if not (isinstance(prompt, str) and prompt.strip()):
+        raise UsageError(f"{place} has no text under `prompt`.", _FORM)
+    return prompt
+
+
+def _words(chance: random.Random, count: int) -> str:
+    return " ".join(chance.choices(_WORDS.split(), k=count))

@@ -1,0 +1,169 @@
+"""`bench` and `bench compare`."""
+
+import functools
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tpuctl import paths
+from tpuctl.cli import options
+from tpuctl.cli.session import session
+from tpuctl.errors import UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.recipe.bench import Bench
+
+
+class Side(StrEnum):
+    vm = "vm"
+    client = "client"
+
+
+def _setting(*flags: str, text: str, metavar: str = "N") -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        *flags, help=text, metavar=metavar, rich_help_panel="Workload (default: the recipe's `bench`)"
+    )
+    return option
+
+
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="A folder, or FILE.json, with FILE.html beside it.")
+]
+
+
+def bench(
+    name: options.Name = None,
+    side: Annotated[
+        Side | None, typer.Option("--from", help="Send from the VM (the default), or through the tunnel.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="Any OpenAI-compatible endpoint. Its key: OPENAI_API_KEY.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="With --url: the model, if it lists several.")] = None,
+    recipe: Annotated[str | None, typer.Option(help="Take the workload from this recipe.")] = None,
+    price: Annotated[float | None, typer.Option(min=0, help="Dollars an hour. Default: the TPU's.")] = None,
+    label: Annotated[str | None, typer.Option(help="Its name in reports.")] = None,
+    output: Output = None,
+    skip_checks: options.SkipChecks = False,
+    requests: Annotated[str | None, _setting("--requests", "--num-prompts", text="In each run.")] = None,
+    input_tokens: Annotated[
+        str | None, _setting("--input-tokens", text="Prompt lengths to sweep.", metavar="N,N")
+    ] = None,
+    output_tokens: Annotated[str | None, _setting("--output-tokens", text="The length of an answer.")] = None,
+    rates: Annotated[
+        str | None,
+        _setting("--rates", "--request-rate", text="Requests a second to sweep, or inf.", metavar="N,N"),
+    ] = None,
+    concurrency: Annotated[
+        str | None, _setting("--concurrency", "--max-concurrency", text="The most requests in flight.")
+    ] = None,
+    prompts: Annotated[
+        str | None, _setting("--prompts", text="Your own, as text lines or JSON lines.", metavar="FILE")
+    ] = None,
+    targets: Annotated[
+        list[str] | None,
+        _setting("--target", text="Such as ttft=500ms, tpot=50ms or e2el=10s.", metavar="NAME=TIME"),
+    ] = None,
+    sweeps: Annotated[
+        list[str] | None,
+        _setting(
+            "--sweep", text="Restart the server with each, as in max-num-seqs=64,128.", metavar="FLAG=A,B"
+        ),
+    ] = None,
+    sets: Annotated[
+        list[str] | None,
+        _setting("--set", text="Any other field, as in bench.warmup=0.", metavar="KEY=VALUE"),
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Measure throughput, latency and cost, and save the results as JSON and an HTML report."""
+    with session(as_json, verbose) as run:
+        from tpuctl.bench.workload import read_prompts
+        from tpuctl.cli import bench_output
+        from tpuctl.recipe.loader import Overrides, load
+
+        run.creates_nothing = bool(url)
+        if (url and (name or side)) or (model and not url):
+            raise UsageError("--url takes the place of NAME and --from, and --model needs it.")
+        if others := [one.partition("=")[0] for one in sets or [] if not one.startswith("bench")]:
+            raise UsageError(
+                f"Here --set is for `bench` only, not {others[0]}.", "Use --sweep, or `tpuctl restart --set`."
+            )
+        plain = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
+        plain |= {"rates": rates, "concurrency": concurrency, "prompts": prompts}
+        changes = [
+            *(["bench.requests="] if prompts else []),  # one for each prompt, unless it is given too
+            *(sets or []),
+            *(f"bench.{key}={value}" for key, value in plain.items() if value is not None),
+            *(f"bench.targets.{target}" for listed in targets or [] for target in listed.split(",")),
+            *(f"bench.sweep.{sweep.removeprefix('serve.args.')}" for sweep in sweeps or []),
+        ]
+        deployment = None if url else run.deployment(name)
+        base = deployment.record.effective.get("bench", {}) if deployment else {}
+        if recipe:
+            base = load(recipe, Overrides(), paths.defaults_file()).to_json()["bench"]
+        settings = _settings(base, changes)
+        own = read_prompts(settings)
+        if deployment:
+            result = bench_output.new_result(
+                run, label or deployment.record.name, (side or Side.vm).value, settings, price
+            )
+            work = functools.partial(
+                bench_output.of_deployment, run, deployment, settings, own, result, skip_checks
+            )
+        else:
+            from tpuctl.bench.endpoint import Http
+
+            http = Http.at(str(url), os.environ.get("OPENAI_API_KEY"))
+            result = bench_output.new_result(run, label or http.url.split("/")[2], "url", settings, price)
+            work = functools.partial(bench_output.of_url, run, http, model, settings, own, result)
+        bench_output.conclude(run, result, bench_output.stem_for(output, result), work)
+
+
+def compare(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="RESULT...", help="The .json files of `tpuctl bench`.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Also write an HTML report here.")
+    ] = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Put saved benchmarks side by side, with how far their greedy answers agree."""
+    with session(as_json, verbose) as run:
+        from dataclasses import asdict
+
+        from tpuctl.bench import compare as comparing
+        from tpuctl.bench import report, result
+        from tpuctl.cli.bench_output import as_text
+
+        run.creates_nothing = True
+        results = [result.load(file) for file in files]
+        if len({one.label for one in results}) < len(results):
+            for number, one in enumerate(results, start=1):
+                one.label = f"{one.label} #{number}"
+        if output:
+            if output.suffix == ".json":
+                raise UsageError(
+                    f"--output is the HTML report, and would replace {output}.", "End it in .html."
+                )
+            output.write_text(report.page(results), encoding="utf-8")
+        document = {
+            "results": [one.model_dump(mode="json") for one in results],
+            "agreement": [asdict(agreement) for agreement in comparing.agreements(results)],
+            "warnings": comparing.differences(results),
+            "report": output and str(output),
+            "sandbox": any(one.sandbox for one in results),
+        }
+        run.result(document, as_text(results))
+
+
+def _settings(base: object, changes: list[str]) -> "Bench":
+    from tpuctl.recipe.loader import Overrides, reload
+
+    return reload({"name": "bench", "tpu": {"type": "v6e-1"}, "bench": base}, Overrides(changes)).bench

@@ -1,0 +1,118 @@
+"""Running a benchmark, and what is saved and printed of it. `smoke` uses this too."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from tpuctl import __version__
+from tpuctl.bench import client, costs, report, tables
+from tpuctl.bench.endpoint import Http
+from tpuctl.bench.measure import Subject, measure
+from tpuctl.bench.result import SANDBOX_NOTICE, Costs, Result, Source, Variant
+from tpuctl.cli import preflight
+from tpuctl.cli.session import Session
+from tpuctl.cli.text import table
+from tpuctl.errors import CheckFailedError, ServerError, TpuctlError, UsageError, as_error
+from tpuctl.lifecycle.benchmark import Benchmark
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.recipe.bench import Bench
+from tpuctl.recipe.loader import name_from
+
+
+def new_result(run: Session, label: str, source: Source, settings: Bench, price: float | None) -> Result:
+    return Result(
+        label=label,
+        created_at=run.context.clock.now().replace(microsecond=0),
+        sandbox=run.progress.sandbox,
+        source=source,
+        settings=settings.model_dump(mode="json"),
+        costs=Costs(per_hour=price),
+    )
+
+
+def of_deployment(
+    run: Session, deployment: Deployment, settings: Bench, own: list[str], result: Result, skip_checks: bool
+) -> None:
+    Benchmark(deployment, settings, own, result).run(
+        functools.partial(preflight.for_restart, run, deployment), skip_checks
+    )
+
+
+def of_url(
+    run: Session, http: Http, model: str | None, settings: Bench, own: list[str], result: Result
+) -> None:
+    if settings.sweep:
+        raise UsageError("A sweep restarts the server, so it needs a deployment.", "Add --set bench.sweep=")
+    result.provenance = {"tpuctl": __version__, "url": http.url}
+    result.variants.append(Variant())
+    try:
+        measure(
+            Subject(http.ask, functools.partial(client.run, http), model),
+            settings,
+            own,
+            result,
+            result.variants[0],
+            run.progress,
+        )
+    finally:
+        costs.settle(result, None)
+
+
+def stem_for(output: Path | None, result: Result) -> Path:
+    """The files' path without a suffix. It is tried now, not after an hour of measuring."""
+    name = f"bench-{name_from(result.label)}-{result.created_at:%Y%m%d-%H%M%S}"
+    if output and output.suffix in (".json", ".html"):
+        stem = output.with_suffix("")
+    else:
+        stem = (output or Path()) / name
+    try:
+        stem.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make {stem.parent}: {error.strerror}.", "Choose another --output."
+        ) from None
+    if not os.access(stem.parent, os.W_OK):
+        raise UsageError(f"Cannot write in {stem.parent.absolute()}.", "Choose another --output.")
+    return stem
+
+
+def measure_and_save(
+    result: Result, stem: Path, work: Callable[[], None]
+) -> tuple[dict[str, str], TpuctlError | None]:
+    """The files, and why the benchmark did not pass. What was measured before a failure is saved."""
+    try:
+        work()
+        error = _verdict(result)
+    except BaseException as cause:
+        error = as_error(cause)
+        if not result.runs:
+            raise
+        result.note(f"It did not finish: {error.message}")
+    files = {"json": f"{stem}.json", "html": f"{stem}.html"}
+    Path(files["json"]).write_text(result.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    Path(files["html"]).write_text(report.page([result]), encoding="utf-8")
+    return files, error
+
+
+def conclude(run: Session, result: Result, stem: Path, work: Callable[[], None]) -> None:
+    files, error = measure_and_save(result, stem, work)
+    text = f"{as_text([result])}\n\nSaved {files['json']} and {files['html']}"
+    run.conclude({**result.model_dump(mode="json"), "files": files}, text, error)
+
+
+def as_text(results: list[Result]) -> str:
+    parts = [SANDBOX_NOTICE if any(result.sandbox for result in results) else ""]
+    parts.append(f"{table(tables.speed(results))}\n{tables.SPEED_KEY}")
+    if rows := tables.cost(results):
+        parts.append(f"{table(rows)}\n{tables.COST_KEY}")
+    parts += ["\n".join(tables.problems(results)), "\n".join(tables.remarks(results))]
+    return "\n\n".join(filter(None, parts))
+
+
+def _verdict(result: Result) -> TpuctlError | None:
+    if not any(run.figures["completed"] for run in result.runs):
+        return ServerError("No request of the benchmark was answered.", "Its errors are in the results.")
+    if missed := [f"{run.title}: {miss}." for run in result.runs for miss in run.missed]:
+        return CheckFailedError("\n".join(missed), "The thresholds are bench.at_least and bench.at_most.")
+    return None

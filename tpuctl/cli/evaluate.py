@@ -1,0 +1,66 @@
+"""`exec` and `export`."""
+
+import shutil
+import sys
+
+import typer
+
+from tpuctl.cli import options
+from tpuctl.cli.connect import COMMAND, OWN_FAILURE
+from tpuctl.cli.session import session
+from tpuctl.errors import UsageError
+
+
+def require_program(command: list[str]) -> None:
+    if not shutil.which(command[0]):
+        hint = "For a shell line, use: -- sh -c '...'" if " " in command[0] else "It runs on this machine."
+        raise UsageError(f"There is no program called {command[0]} that can be run.", hint)
+
+
+def execute(
+    ctx: typer.Context,
+    name: options.Name = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run a local command with OPENAI_BASE_URL, OPENAI_API_KEY, TPUCTL_MODEL and TPUCTL_TOKENIZER set."""
+    command: list[str] = ctx.meta[COMMAND]
+    with session(as_json, verbose, OWN_FAILURE) as run:
+        from tpuctl.lifecycle import clients, tunnel
+        from tpuctl.lifecycle.status import summarise
+
+        if not command:
+            raise UsageError(
+                "There is no command to run.", "Give it after --, as in: tpuctl exec -- python eval.py"
+            )
+        require_program(command)
+        deployment = run.deployment(name)
+        deployment.require_wanted()
+        record = deployment.record
+        env = clients.environment(deployment, tunnel.ensure(deployment).url)
+        if record.state != "ready":
+            run.context.warn(f"{record.name} was {record.state} when last seen, so it may not answer.")
+        elif record.sandbox:
+            run.context.say(f"A small stand-in model answers for {record.name}.")
+        status = clients.run(command, env, sys.stderr if as_json else sys.stdout, patient=True)
+        run.result({**summarise(deployment).to_json(), "command_exit": status}, None)
+        raise typer.Exit(status)
+
+
+def export(
+    name: options.Name = None, as_json: options.Json = False, verbose: options.Verbose = False
+) -> None:
+    """Print a locked recipe that replays the deployment: overrides, digest, commits and versions."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import export as lifecycle
+
+        deployment = run.deployment(name)
+        record, text = deployment.record, lifecycle.as_text(deployment)
+        if not record.ready_at:
+            run.context.warn(
+                f"{record.name} has never been ready, so only what is resolved so far is locked."
+            )
+        document = {"name": record.name, "id": record.id, "sandbox": record.sandbox}
+        run.result(
+            {**document, "recipe": lifecycle.locked_recipe(deployment), "text": text}, text.rstrip("\n")
+        )

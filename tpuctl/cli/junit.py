@@ -1,0 +1,45 @@
+"""The outcomes of `smoke`, as JUnit XML."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+from xml.etree import ElementTree
+
+from tpuctl.cli.text import printable
+
+
+@dataclass
+class Case:
+    name: str
+    status: Literal["pass", "fail", "skipped"] = "skipped"
+    message: str = "An earlier step failed."
+    seconds: float = 0
+    detail: str = ""
+
+
+def document(suite: str, cases: list[Case], properties: dict[str, str]) -> bytes:
+    counts = {
+        "tests": str(len(cases)),
+        "failures": str(sum(case.status == "fail" for case in cases)),
+        "errors": "0",
+        "skipped": str(sum(case.status == "skipped" for case in cases)),
+        "time": f"{sum(case.seconds for case in cases):.3f}",
+    }
+    root = ElementTree.Element("testsuites", counts)
+    parent = ElementTree.SubElement(root, "testsuite", counts, name=suite)
+    listed = ElementTree.SubElement(parent, "properties")
+    for name, value in properties.items():
+        ElementTree.SubElement(listed, "property", name=name, value=_legal(value))
+    for case in cases:
+        element = ElementTree.SubElement(
+            parent, "testcase", classname=suite, name=case.name, time=f"{case.seconds:.3f}"
+        )
+        if case.status != "pass":
+            tag = "failure" if case.status == "fail" else "skipped"
+            ElementTree.SubElement(element, tag, message=_legal(case.message)).text = _legal(case.detail)
+    ElementTree.indent(root)
+    return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True))
+
+
+def _legal(text: str) -> str:
+    return re.sub("[\ufffe\uffff]", "", printable(text))

@@ -1,0 +1,50 @@
+"""`status --watch`: one view that is redrawn on a terminal, and a line for each reading elsewhere."""
+
+import os
+import sys
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from tpuctl.cli.observe import status_rows
+from tpuctl.cli.session import Session
+from tpuctl.cli.text import printable, table
+from tpuctl.clock import rfc3339
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.watch import Reading, readings
+
+
+def watch(run: Session, deployment: Deployment, interval: float) -> None:
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        for reading in readings(deployment, interval):
+            rows = {**status_rows(run, deployment, reading.summary), **_load(reading)}
+            parts = [
+                f"{key}: {rows[key]}" for key in ("state", *_load(reading), "disk", "cost") if key in rows
+            ]
+            tag = " [sandbox]" if reading.summary.sandbox else ""
+            print(printable(f"{rfc3339(run.context.clock.now())}{tag} {' | '.join(parts)}"), flush=True)
+        return
+    with Live(console=Console(highlight=False), auto_refresh=False) as live:
+        for reading in readings(deployment, interval):
+            rows = {**status_rows(run, deployment, reading.summary), **_load(reading)}
+            text = table([[key, value] for key, value in rows.items()])
+            live.update(
+                Text(printable(f"{text}\n\nEvery {interval:g}s. Ctrl-C leaves it running.")), refresh=True
+            )
+
+
+def _load(reading: Reading) -> dict[str, str]:
+    def count(value: float | None) -> str:
+        return "?" if value is None else f"{value:,.0f}"
+
+    hbm = "unknown"
+    if reading.hbm:
+        used, total = (reading.hbm[key] / 2**30 for key in ("used_bytes", "total_bytes"))
+        hbm = f"{used:.1f} of {total:.1f} GiB{'' if reading.hbm['live'] else ', at start-up'}"
+    return {
+        "requests": f"{count(reading.running)} running, {count(reading.waiting)} waiting",
+        "tokens/s": f"{count(reading.output_per_second)} out, {count(reading.input_per_second)} in",
+        "KV cache": "unknown" if reading.kv_cache is None else f"{reading.kv_cache:.0%} used",
+        "HBM": hbm,
+    }

@@ -1,0 +1,102 @@
+"""The checks of `smoke`: an endpoint, used as a client would use it."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import requests
+
+from tpuctl.bench.endpoint import ANSWER_SECONDS, Http, Json
+from tpuctl.errors import CheckFailedError
+
+T = TypeVar("T")
+NAMES = ("Health", "Model list", "Completion", "Chat", "Streaming")
+_QUESTION = "What is the capital of France?"
+_SAMPLING = {"max_tokens": 16, "temperature": 0}
+
+
+class NotOffered(Exception):
+    """The model has no such thing, and need not have."""
+
+
+class Probes:
+    def __init__(self, http: Http, model: str) -> None:
+        self._http, self._model = http, model
+        self._prompt = {"model": model, "prompt": "The capital of France is", **_SAMPLING}
+
+    def all(self) -> dict[str, Callable[[], str]]:
+        """Each returns a few words on what it found."""
+        return dict(
+            zip(
+                NAMES,
+                (self._health, self._models, self._completion, self._chat, self._streaming),
+                strict=True,
+            )
+        )
+
+    def _health(self) -> str:
+        self._text("/health", None)
+        return "200"
+
+    def _models(self) -> str:
+        listed = _pick(self._text("/v1/models", None), lambda reply: [entry["id"] for entry in reply["data"]])
+        if self._model not in listed:
+            raise CheckFailedError(f"/v1/models lists {listed}, and not {self._model}.")
+        return self._model
+
+    def _completion(self) -> str:
+        return _some(
+            _pick(self._text("/v1/completions", self._prompt), lambda reply: reply["choices"][0]["text"])
+        )
+
+    def _chat(self) -> str:
+        body = {"model": self._model, "messages": [{"role": "user", "content": _QUESTION}], **_SAMPLING}
+        message = _pick(
+            self._text("/v1/chat/completions", body), lambda reply: dict(reply["choices"][0]["message"])
+        )
+        # A reasoning model spends so few tokens on thinking.
+        return _some(message.get("content") or message.get("reasoning") or message.get("reasoning_content"))
+
+    def _streaming(self) -> str:
+        with requests.Session() as session:
+            session.trust_env = False
+            try:
+                reply = session.post(
+                    self._http.address("/v1/completions"),
+                    json={**self._prompt, "stream": True},
+                    headers=self._http.headers,
+                    timeout=ANSWER_SECONDS,
+                )
+            except requests.RequestException as error:
+                raise CheckFailedError(f"The stream broke off ({type(error).__name__}).") from None
+        lines = reply.content.decode(errors="replace").split("\n")
+        *chunks, last = [
+            line.removeprefix("data:").strip() for line in lines if line.startswith("data:")
+        ] or [""]
+        if last != "[DONE]":
+            raise CheckFailedError(f"The answer is no whole stream: {reply.status_code} {reply.text[-300:]}")
+        text = "".join(
+            _pick(chunk, lambda part: "".join(c["text"] for c in part["choices"])) for chunk in chunks
+        )
+        return f"{_some(text)} in {len(chunks)} chunks"
+
+    def _text(self, path: str, body: Json | None) -> str:
+        status, text = self._http.ask(path, body)
+        if status != 200 and "chat template" in text.lower():
+            raise NotOffered("the model has no chat template")
+        if status != 200:
+            raise CheckFailedError(f"{path} answered {status}: {text[:300]}")
+        return text
+
+
+def _pick(text: str, part: Callable[[Any], T]) -> T:
+    try:
+        return part(json.loads(text))
+    except (ValueError, LookupError, TypeError):
+        raise CheckFailedError(f"The answer does not have OpenAI's form: {text[:300]}") from None
+
+
+def _some(text: object) -> str:
+    if not (isinstance(text, str) and text.strip()):
+        raise CheckFailedError("The answer has no text.")
+    return json.dumps(text[:60], ensure_ascii=False)

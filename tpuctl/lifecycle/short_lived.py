@@ -1,0 +1,18 @@
+"""A recipe for a TPU that one command makes, uses and deletes."""
+
+import secrets
+
+from tpuctl.recipe.models import Recipe
+
+_WORK_SECONDS = 3600
+
+
+def short_lived(recipe: Recipe, name: str | None) -> Recipe:
+    """CI jobs share an account, so its name is unique. It ends by itself if the command is killed."""
+    lifetime = recipe.limits.lifetime or recipe.limits.ready + _WORK_SECONDS
+    return recipe.model_copy(
+        update={
+            "name": name or f"{recipe.name[:33].rstrip('-')}-{secrets.token_hex(3)}",
+            "limits": recipe.limits.model_copy(update={"lifetime": lifetime}),
+        }
+    )

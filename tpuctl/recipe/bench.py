@@ -1,0 +1,106 @@
+"""The `bench` section."""
+
+import difflib
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tpuctl.recipe.section import RecipeSection
+from tpuctl.recipe.server_args import normalise_flag
+from tpuctl.recipe.values import LocalPath, Text, Words, as_items
+
+LATENCIES = ("ttft", "tpot", "itl", "e2el")
+STATISTICS = ("mean", "median", "p90", "p99")
+FIGURES = (
+    "completed", "failed", "accepted", "duration", "total_input_tokens", "total_output_tokens",
+    "request_throughput", "request_goodput", "output_throughput", "total_token_throughput",
+    *(f"{statistic}_{latency}_ms" for latency in LATENCIES for statistic in STATISTICS),
+)  # fmt: skip
+
+
+def parse_latency(value: Any) -> float:
+    """Seconds. A real number comes only from a stored recipe."""
+    if isinstance(value, int | float):
+        return value
+    written = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*(ms|s)", str(value).strip().lower())
+    if not written or not float(written[1]):
+        raise ValueError(f"{value!r} is not a latency with its unit; write it like 500ms or 2s")
+    return float(written[1]) / (1000 if written[2] == "ms" else 1)
+
+
+def _rate(value: Any) -> float | str:
+    try:
+        rate = float(str(value).lower().replace(".inf", "inf"))
+    except ValueError:
+        rate = 0
+    if not rate > 0:
+        raise ValueError(f"{value!r} is not a rate; give requests a second, or inf for all at once")
+    return "inf" if math.isinf(rate) else rate
+
+
+def _known_figures(bounds: dict[str, float]) -> dict[str, float]:
+    for name in bounds.keys() - set(FIGURES):
+        close = difflib.get_close_matches(name, FIGURES, n=1)
+        raise ValueError(
+            f"{name} is not a figure; "
+            + (f"did you mean {close[0]}?" if close else f"use one of {', '.join(FIGURES)}")
+        )
+    return bounds
+
+
+def _flags(sweep: dict[str, list[str]]) -> dict[str, list[str]]:
+    return {normalise_flag(flag.removeprefix("serve.args."), "")[0]: values for flag, values in sweep.items()}
+
+
+Count = Annotated[int, Field(ge=1, le=1_000_000)]
+Latency = Annotated[float, BeforeValidator(parse_latency)]
+Rate = Annotated[float | str, BeforeValidator(_rate)]
+Bounds = Annotated[dict[str, Annotated[float, Field(allow_inf_nan=False)]], AfterValidator(_known_figures)]
+Values = Annotated[list[Text], BeforeValidator(as_items), Field(min_length=1)]
+
+
+class Targets(RecipeSection):
+    ttft: Latency | None = Field(default=None, description="The longest time to the first token.")
+    tpot: Latency | None = Field(default=None, description="The longest time for each further token.")
+    e2el: Latency | None = Field(default=None, description="The longest time for the whole answer.")
+
+
+class Bench(RecipeSection):
+    requests: Count | None = Field(
+        default=None, description="In each run. Default: 1,000, or one for each of `prompts`."
+    )
+    input_tokens: Annotated[list[Count], BeforeValidator(as_items), Field(min_length=1)] = Field(
+        default=[1024], description="The length of random prompts. A list is swept."
+    )
+    output_tokens: Count = Field(
+        default=128, description="The length of each answer; with `prompts`, the longest."
+    )
+    rates: Annotated[list[Rate], BeforeValidator(as_items), Field(min_length=1)] = Field(
+        default=["inf"], description="Requests a second, or `inf` for all at once. A list is swept."
+    )
+    concurrency: Count | None = Field(default=None, description="The most requests in flight.")
+    prompts: LocalPath | None = Field(
+        default=None,
+        description="Your own prompts: a text file with one on each line, or JSON lines with `prompt`.",
+    )
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(
+        default=0, description="For random prompts and arrivals."
+    )
+    warmup: Annotated[int, Field(ge=0)] = Field(
+        default=2, description="Requests before each run that do not count."
+    )
+    probes: Annotated[int, Field(ge=0, le=8)] = Field(
+        default=8, description="Greedy answers that are saved for `bench compare`."
+    )
+    reuse_cache: bool = Field(default=False, description="Let a run hit the prefix cache of earlier ones.")
+    targets: Targets = Field(
+        default_factory=Targets, description="A request that meets all of these is accepted."
+    )
+    sweep: Annotated[dict[str, Values], AfterValidator(_flags)] = Field(
+        default={}, description="Flags of the server, each with values. It is restarted for each combination."
+    )
+    at_least: Bounds = Field(default={}, description="Figures, each with the lowest value that passes.")
+    at_most: Bounds = Field(default={}, description="Figures, each with the highest value that passes.")
+    args: Words = Field(default=[], description="More arguments for `vllm bench serve`.")
