@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := TPUCTL_HOME=.demo $(BIN)/tpuctl
 
-.PHONY: demo test test-kill test-vllm lint docs constraints
+.PHONY: demo test test-kill test-vllm bench lint docs constraints
 
 demo: .venv/sandbox-installed
 	@trap '$(DEMO) down --all --force' EXIT; trap 'exit 130' INT TERM; \
@@ -18,6 +18,9 @@ test-kill: .venv/dev-installed
 
 test-vllm: .venv/dev-installed
 	$(BIN)/pytest -m vllm -s tests/real_vllm
+
+bench: .venv/dev-installed
+	$(BIN)/python -W ignore -m benchmarks
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

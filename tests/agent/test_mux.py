@@ -11,10 +11,10 @@ from tpuctl.agent.mux import LinkLost, Multiplexer
 class Tunnel:
     """Both ends of the tunnel, joined by a socket pair."""
 
-    def __init__(self, server_port=None):
+    def __init__(self, server_port=None, link=None):
         self.server = socket.create_server(("127.0.0.1", 0))
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.link = socket.socketpair()
+        self.link = link or socket.socketpair()
         ends = [{"listener": self._listener}, {"port": server_port or self.server.getsockname()[1]}]
         for link, end in zip(self.link, ends, strict=True):
             threading.Thread(target=self._run, args=(link, end), daemon=True).start()
@@ -105,3 +105,23 @@ def test_a_silent_link_is_given_up():
     with pytest.raises(LinkLost, match="no answer"):
         Multiplexer(ours.fileno(), (outgoing := ours.dup()).fileno(), patience=0.01, port=1).run()
     outgoing.close()
+
+
+def test_frames_may_be_cut_anywhere():
+    near, far = socket.socketpair(), socket.socketpair()
+
+    def dribble(source, sink):
+        with contextlib.suppress(OSError):
+            while byte := source.recv(1):
+                sink.sendall(byte)
+
+    for pair in ((near[1], far[1]), (far[1], near[1])):
+        threading.Thread(target=dribble, args=pair, daemon=True).start()
+    client, served = Tunnel(link=(near[0], far[0])).pair()
+    data = bytes(range(256)) * 8
+    client.sendall(data)
+    client.shutdown(socket.SHUT_WR)
+
+    assert read_all(served) == data
+    for end in (*near, *far):
+        end.shutdown(socket.SHUT_RDWR)

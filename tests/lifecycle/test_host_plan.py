@@ -4,7 +4,8 @@ from tests.support.lifecycle import Bench
 from tests.support.tools import free_port
 from tpuctl.engines import vllm
 from tpuctl.errors import RecipeError
-from tpuctl.lifecycle import host_plan
+from tpuctl.lifecycle import export, host_plan
+from tpuctl.recipe.loader import from_text
 
 
 @pytest.fixture
@@ -77,3 +78,13 @@ def test_a_key_that_no_header_can_hold_is_refused_and_not_echoed(bench, monkeypa
     with pytest.raises(RecipeError) as caught:
         bench.plan("secrets=VLLM_API_KEY")
     assert "SECRET" not in caught.value.message
+
+
+def test_an_export_locks_the_image_and_keeps_its_tag(bench):
+    deployment, plan = bench.new("install.method=docker", "serve.model=acme/public")
+    host_plan.pin_results(plan, {"install": {"digest": "vllm/vllm-tpu@sha256:abc"}})
+    deployment.record.pins = plan.pins.current
+    locked = from_text(export.as_text(deployment))
+
+    assert locked.install.image == "vllm/vllm-tpu:v0.31.0@sha256:abc"
+    assert len(locked.serve[0].revision) == 40

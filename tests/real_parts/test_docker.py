@@ -62,6 +62,9 @@ def test_the_shipped_docker_recipe(project, cli, docker):
     processes = [p.info["cmdline"] for p in psutil.process_iter(["cmdline"])]
     assert GOOD_TOKEN not in repr([container, processes, project.cloud.seen, cli.transcript])
 
+    assert cli("bench", "--json").json["runs"][0]["errors"] == {"Bad Request": 1}
+    assert the_container(docker)["Id"] == container["Id"], "the benchmark's own has gone"
+
     assert steps_of(cli("up", "qwen2-v6e", *sets), "done") == set()
     cli("restart", "--set", "install.shm_size=1gb", "--set", f"serve.download_dir={project.home}/weights")
     assert project.server()["argv"][1].startswith(f"{project.home}/weights/")

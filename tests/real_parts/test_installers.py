@@ -27,6 +27,7 @@ def test_pip(project, cli):
     )
     for version in ("1", "2"):
         make_wheel(wheels, "tpuctl-test-dep", version, {"dep.py": ""})
+        make_wheel(wheels, "tpuctl-test-free", version, {"free.py": ""})
     install = {
         "version": "0.0.30",
         "python": "3.10",
@@ -43,11 +44,21 @@ def test_pip(project, cli):
     assert {"vllm-tpu==0.0.30", "tpuctl-test-dep==1"} <= set(frozen)
     assert steps_of(cli("up", project.recipe(install), "--no-tunnel"), "done") == set()
 
+    locked = cli("export", "--json").json["recipe"]["install"]
+    assert {"vllm-tpu==0.0.30", "tpuctl-test-dep==1"} <= set(locked["constraints"])
+
     conflict = cli("restart", "--set", "install.packages=tpuctl-test-dep==2", "--json", code=5).error
     assert "No solution found" in "\n".join(conflict["log"])
     assert project.server()["pid"] == first["pid"], "a failed install leaves the server"
 
-    again = cli("restart", "--set", "install.packages=tpuctl-test-dep")
+    again = cli(
+        "restart",
+        "--set",
+        "install.packages=tpuctl-test-free",
+        "--set",
+        "install.constraints=tpuctl-test-free==1",
+    )
+    assert "tpuctl-test-free==1" in cli("export").out
     assert steps_of(again, "done") == {"Install", "Runtime setup", "Devices", "Server", "First completion"}
     assert project.server()["python"] != first["python"]
 

@@ -88,18 +88,20 @@ def test_it_ends_when_the_tpu_is_gone(project, cli):
 
 
 @pytest.fixture
-def echo_tunnel(project, cli):
+def echo_tunnel(project, cli, request):
     """A tunnel started with macOS's limit on open files, to a port that the test serves itself."""
+    by_openssh = getattr(request, "param", True)
     cli("up", project.recipe(), "--no-tunnel")
     cli("stop")
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     port = free_port()
     subprocess.run(
         [*cli.program, "tunnel", "--local-port", str(port)],
-        env={**os.environ, **cli.env},
+        env={**os.environ, **cli.env, **({} if by_openssh else {"PATH": "/nowhere"})},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)),
         check=True,
     )
+    assert any(process.name() == "ssh" for process in cli.processes()) == by_openssh
     allow_many_files()
     return port, project.port
 
@@ -132,6 +134,7 @@ def test_1000_streams_at_once_lose_nothing(echo_tunnel):
     assert asyncio.run(run()) == [True] * streams
 
 
+@pytest.mark.parametrize("echo_tunnel", [True, False], ids=["OpenSSH", "paramiko"], indirect=True)
 def test_bulk_data_survives_rekeying_in_both_directions_at_once(echo_tunnel):
     local, remote = echo_tunnel
     data = os.urandom(60_000_000)  # sshd rekeys every 16 MB

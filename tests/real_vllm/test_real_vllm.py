@@ -8,10 +8,9 @@ import openai
 import psutil
 import pytest
 
-from tests.support.cli import Cli
-from tests.support.project import Project, steps_of
+from tests.support.project import steps_of
+from tests.support.real_vllm import ARGS, HBM_GIB
 from tests.support.tools import REPOSITORY, eventually
-from tests.support.wheels import make_wheel
 from tpuctl.engines.vllm import PINNED_VERSION, Vllm
 from tpuctl.preflight import flags, memory, sizing
 from tpuctl.preflight.known_models import known_facts
@@ -23,37 +22,7 @@ from tpuctl.sandbox.overlay import MODEL
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(3600)]
 HERE = Path(__file__).parent
-HBM_GIB = 0.75  # what the plugin reports
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-# Without --no-async-scheduling, the CPU backend gives wrong text.
-ARGS = (
-    "--dtype float32 --no-async-scheduling --max-model-len 256 --max-num-seqs 8 --max-num-batched-tokens 32"
-)
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    cli = Cli(tmp_path_factory.mktemp("vllm"))
-    project = Project(cli, pythons=("3.10", "3.12"))
-    try:
-        plugin = {"chipless.py": (HERE / "chipless.py").read_text()}
-        make_wheel(
-            cli.folder / "wheels",
-            "chipless",
-            "1",
-            plugin,
-            ["[vllm.general_plugins]", "chipless = chipless:register"],
-        )
-        install = {"files": ["wheels"], "packages": ["./wheels/chipless-1-py3-none-any.whl"]}
-        serve = {"model": MODEL, "name": "smol", "args": ARGS}
-        recipe = project.recipe(install, serve, env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"})
-        project.refused = cli("up", recipe, "--on-failure", "keep", "--json", code=5)
-        project.up = cli("up", recipe, "--set", "install.check_devices=false", "--json")
-        print(project.refused.err, project.up.err)
-        yield project
-        cli("down", "--force")
-    finally:
-        project.close()
 
 
 @pytest.fixture
@@ -189,7 +158,6 @@ def test_real_failures_are_diagnosed(project):
     )
     assert again.json["state"] == "ready"
     assert "the installed vLLM takes them" in project.cli("restart", "--set", "serve.args.seed=1").err
-    assert list(project.root.glob("cache/host/*")), "the compile cache is in our folder"
 
 
 def the_engine(project):

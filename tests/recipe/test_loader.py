@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from tpuctl.errors import RecipeError, UsageError
 from tpuctl.recipe.diff import changes
-from tpuctl.recipe.loader import Overrides, load, reload, warnings_for
+from tpuctl.recipe.loader import Overrides, from_text, load, reload, warnings_for
 from tpuctl.recipe.shipped import shipped_recipes
+from tpuctl.recipe.writer import as_typed
 
 MINIMAL = "tpu:\n  type: v6e-1\nserve:\n  model: acme/tiny\n"
 
@@ -323,3 +324,18 @@ def test_any_document_is_a_recipe_or_a_clear_error(tmp_path_factory, document, k
         assert "any.yaml" in error.message or "--set" in error.message
     else:
         assert reload(recipe.to_json()) == recipe
+
+
+@given(
+    st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])),
+    st.sampled_from(["true", "0.30", "1", "null"]),
+)
+def test_a_written_recipe_loads_as_the_same(text, word):
+    args = {"note": f"a {text}", "word": word, "off": False, "json": {"a": [word, 1, None, True]}}
+    typed = {"name": "x", "tpu": {"type": "v6e-1"}, "serve": [{"model": "a/b", "args": args}]}
+    typed |= {"env": {"A": text, "B": word}, "install": {"files": ["a:b"]}, "limits": {"idle": "61s"}}
+    recipe = reload(
+        typed, Overrides(["bench.targets.tpot=0.5ms", "bench.sweep.x=1,true", "bench.rates=1,inf"])
+    )
+
+    assert from_text(yaml.safe_dump(as_typed(recipe))) == recipe

@@ -22,12 +22,13 @@ _PASSED_ON = ("HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY", "SSL_CERT_FILE", "PIP_CER
 
 
 class OpenSshMachines:
-    def __init__(self, docker_socket=None, pythons=("3.10",)):
+    def __init__(self, docker_socket=None, pythons=("3.10",), rekey_limit="16M", env=None):
         need(os.geteuid() == 0 and shutil.which("unshare"), "root on Linux, to give sshd a user of its own")
         self._sshd = need_program("sshd", "openssh-server")
         need_program("sudo", "sudo")
         self._pythons = {version: find_python(version) for version in pythons}
         self._docker_socket = docker_socket
+        self._rekey_limit, self._env = rekey_limit, env or {}
         self._running = {}
         self.next_port = None
         self.runs_startup_scripts = True
@@ -127,6 +128,7 @@ class OpenSshMachines:
             **queued.vm_environment(self._endpoint),
             "PATH": f"{vm}/bin:/usr/bin:/bin",
             "UV_PYTHON_DOWNLOADS": "never",
+            **self._env,
         }
         return " ".join(f"{name}={value}" for name, value in env.items())
 
@@ -139,7 +141,7 @@ class OpenSshMachines:
             StrictModes no
             PasswordAuthentication no
             UsePAM no
-            RekeyLimit 16M
+            RekeyLimit {self._rekey_limit}
             Subsystem sftp internal-sftp
             SetEnv {env}
         """

@@ -1,11 +1,13 @@
 """The VM itself: root, limits and the login session."""
 
 import contextlib
+import fcntl
 import getpass
 import os
 import resource
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -47,6 +49,22 @@ def allow_many_files() -> None:
             if wanted > soft:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 return
+
+
+def widen_pipe(descriptor: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it may be a socket
+            fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1 << 20)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large buffer back to the kernel, and faulting one in costs more than copying it."""
+    import ctypes
+
+    trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+    with contextlib.suppress(OSError, AttributeError):  # another C library
+        for option, size in ((mmap_threshold, 16 << 20), (trim_threshold, 32 << 20), (top_pad, 4 << 20)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def available_memory() -> int:

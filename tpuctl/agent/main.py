@@ -153,8 +153,18 @@ def main() -> None:
         group = next(group for group in _BODIES if group == rest[0])
         Worker(Task(layout, group, rest[1])).work(_BODIES[group])
         os._exit(0)  # without waiting for download threads that are stuck on the network
+    with contextlib.suppress(BrokenPipeError):
+        # Starting Python costs more than most operations, so a session answers one after another.
+        while line := sys.stdin.buffer.readline():
+            _answer(layout, operation, line)
+            if operation != "session":
+                return
+
+
+def _answer(layout: Layout, operation: str, line: bytes) -> None:
     try:
-        request = json.loads(sys.stdin.buffer.readline())
+        request = json.loads(line)
+        operation = request.get("operation", operation)
         if request["protocol"] != VERSION:
             raise AgentError(f"The agent speaks protocol {VERSION}, not {request['protocol']}.")
         layout.prepare()
@@ -163,7 +173,7 @@ def main() -> None:
     except AgentError as error:
         reply = {"error": error.to_json()}
     except BrokenPipeError:
-        return
+        raise
     except Exception as error:
         text = secrets.Redactor(secrets.load(layout).values())(f"{type(error).__name__}: {error}")
         reply = {"error": AgentError(f"On the VM: {text}.").to_json()}

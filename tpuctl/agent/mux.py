@@ -6,18 +6,24 @@ Each stream has its own credit, so a reader that stalls holds back no other.
 """
 
 import contextlib
+import itertools
 import os
 import selectors
 import socket
 import struct
 import time
+from collections import deque
 from selectors import EVENT_READ, EVENT_WRITE
+
+from .machine import keep_freed_memory, widen_pipe
 
 _HEADER = struct.Struct("!BII")  # kind, stream, the length of DATA or the amount of CREDIT
 _OPEN, _DATA, _EOF, _RESET, _CREDIT, _PING = range(6)
-_WINDOW = 2 << 20
-_READ = 256 << 10
-_LINK_BACKLOG = 1 << 20
+_WINDOW = 4 << 20
+_READ = 1 << 20
+_MOST_PARTS = 1024  # that one writev takes
+_LINK_BACKLOG = 2 << 20
+_GATHER_BYTES, _GATHER_SECONDS = 128 << 10, 0.0005
 _PING_SECONDS = 3.0
 
 
@@ -25,12 +31,35 @@ class LinkLost(Exception):
     pass
 
 
+class _Queue:
+    """Bytes that wait to be written. They are never copied or joined here."""
+
+    def __init__(self) -> None:
+        self._parts: deque[bytes | memoryview] = deque()
+        self.size = 0
+
+    def add(self, data: bytes | memoryview) -> None:
+        if data:
+            self._parts.append(data)
+            self.size += len(data)
+
+    def write_to(self, descriptor: int) -> int:
+        parts = self._parts
+        written = left = os.writev(descriptor, list(itertools.islice(parts, _MOST_PARTS)))
+        while left and left >= len(parts[0]):
+            left -= len(parts.popleft())
+        if left:
+            parts[0] = memoryview(parts[0])[left:]
+        self.size -= written
+        return written
+
+
 class _Stream:
     def __init__(self, number: int, sock: socket.socket, connected: bool) -> None:
         self.number = number
         self.sock = sock
         self.connected = connected
-        self.outbox = bytearray()
+        self.outbox = _Queue()
         self.credit = _WINDOW  # what we may still send to the other end
         self.delivered = 0  # what we wrote here and have not yet credited
         self.reading = True
@@ -59,7 +88,9 @@ class Multiplexer:
         self._port = port
         self._streams: dict[int, _Stream] = {}
         self._last_number = 0
-        self._inbox, self._outbox = bytearray(), bytearray()
+        self._outbox = _Queue()
+        self._partial_header = b""
+        self._arriving = (0, 0)  # the stream and the missing length of a DATA frame that has begun
         self._everything = selectors.DefaultSelector()
         self._link_only = selectors.DefaultSelector()  # used while the link is behind
         self._heard = self._pinged = time.monotonic()
@@ -68,6 +99,8 @@ class Multiplexer:
         """Forward until the link ends or stays silent for `patience` seconds, then raise LinkLost."""
         for descriptor in (self._link_in, self._link_out):
             os.set_blocking(descriptor, False)
+            widen_pipe(descriptor)
+        keep_freed_memory()
         self._everything.register(self._link_in, EVENT_READ)
         self._link_only.register(self._link_in, EVENT_READ)
         self._link_only.register(self._link_out, EVENT_WRITE)
@@ -82,7 +115,7 @@ class Multiplexer:
             self._link_only.close()
 
     def _turn(self) -> None:
-        behind = len(self._outbox) > _LINK_BACKLOG
+        behind = self._outbox.size > _LINK_BACKLOG
         for key, events in (self._link_only if behind else self._everything).select(1):
             if key.fd == self._link_in:
                 self._read_link()
@@ -98,6 +131,9 @@ class Multiplexer:
             self._send(_PING, 0)
             self._listen(True)
         self._write_link()
+        # SSH gives and takes bulk in small pieces, and waking for each costs more than moving it.
+        if max(self._arriving[1], self._outbox.size) > _GATHER_BYTES:
+            time.sleep(_GATHER_SECONDS)
 
     def _watch(self, source: int | socket.socket, events: int, stream: _Stream | None = None) -> None:
         key = self._everything.get_map().get(source)
@@ -114,18 +150,19 @@ class Multiplexer:
             self._watch(self._listener, EVENT_READ if wanted else 0)
 
     def _send(self, kind: int, number: int, amount: int = 0) -> None:
-        self._outbox += _HEADER.pack(kind, number, amount)
+        self._outbox.add(_HEADER.pack(kind, number, amount))
 
     def _write_link(self) -> None:
-        if not self._outbox:
+        if not self._outbox.size:
             return
         try:
-            del self._outbox[: os.write(self._link_out, self._outbox)]
+            while self._outbox.size:
+                self._outbox.write_to(self._link_out)
         except BlockingIOError:
             pass
         except OSError as error:
             raise LinkLost("the connection closed") from error
-        self._watch(self._link_out, EVENT_WRITE if self._outbox else 0)
+        self._watch(self._link_out, EVENT_WRITE if self._outbox.size else 0)
 
     def _read_link(self) -> None:
         try:
@@ -137,28 +174,33 @@ class Multiplexer:
         if not data:
             raise LinkLost("the connection closed")
         self._heard = time.monotonic()
-        inbox, start = self._inbox, 0
-        inbox += data
-        touched = {}
-        while len(inbox) - start >= _HEADER.size:
-            kind, number, amount = _HEADER.unpack_from(inbox, start)
-            body = start + _HEADER.size
-            end = body + amount if kind == _DATA else body
-            if end > len(inbox):
-                break
-            start = end
+        data = self._partial_header + data
+        view, start, touched = memoryview(data), 0, {}
+        number, missing = self._arriving
+        while len(data) - start >= (1 if missing else _HEADER.size):
+            if missing:
+                kind, amount = _DATA, min(missing, len(data) - start)
+                start, missing = start + amount, missing - amount
+            else:
+                kind, number, amount = _HEADER.unpack_from(data, start)
+                start += _HEADER.size
+                if kind == _DATA:
+                    missing = amount
+                    continue
             stream = self._connect(number) if kind == _OPEN else self._streams.get(number)
-            if stream:
-                self._receive(stream, kind, amount, inbox[body:end])
-                touched[number] = stream
-        del inbox[:start]
+            if not stream:
+                continue
+            touched[number] = stream
+            if kind == _DATA:  # a small piece is copied, or a stalled reader would pin all that came with it
+                stream.outbox.add((view if amount * 4 > len(data) else data)[start - amount : start])
+            else:
+                self._receive(stream, kind, amount)
+        self._partial_header, self._arriving = data[start:], (number, missing)
         for stream in touched.values():
             self._serve(stream, EVENT_WRITE if stream.connected else 0)
 
-    def _receive(self, stream: _Stream, kind: int, amount: int, data: bytearray) -> None:
-        if kind == _DATA:
-            stream.outbox += data
-        elif kind == _CREDIT:
+    def _receive(self, stream: _Stream, kind: int, amount: int) -> None:
+        if kind == _CREDIT:
             stream.credit += amount
         elif kind in (_EOF, _RESET):
             stream.more_to_come = False
@@ -205,15 +247,15 @@ class Multiplexer:
         if stream.shut and not stream.reading:
             self._drop(stream, abort=False)
             return
-        wanted = EVENT_WRITE if stream.outbox or not stream.connected else 0
+        wanted = EVENT_WRITE if stream.outbox.size or not stream.connected else 0
         if stream.connected and stream.reading and stream.credit:
             wanted |= EVENT_READ
         self._watch(stream.sock, wanted, stream)
 
     def _write(self, stream: _Stream) -> None:
-        if stream.outbox:
+        if stream.outbox.size:
             try:
-                sent = stream.sock.send(stream.outbox)
+                sent = stream.outbox.write_to(stream.sock.fileno())
             except BlockingIOError:
                 return
             except OSError:
@@ -221,17 +263,16 @@ class Multiplexer:
                 with contextlib.suppress(OSError):
                     self._read(stream, urgent=True)
                 raise
-            del stream.outbox[:sent]
             stream.delivered += sent
             if stream.delivered >= _WINDOW // 4:
                 self._send(_CREDIT, stream.number, stream.delivered)
                 stream.delivered = 0
-        if not (stream.outbox or stream.more_to_come or stream.shut):
+        if not (stream.outbox.size or stream.more_to_come or stream.shut):
             stream.shut = True
             stream.sock.shutdown(socket.SHUT_WR)
 
     def _read(self, stream: _Stream, urgent: bool = False) -> None:
-        if not (stream.reading and stream.credit) or (len(self._outbox) > _LINK_BACKLOG and not urgent):
+        if not (stream.reading and stream.credit) or (self._outbox.size > _LINK_BACKLOG and not urgent):
             return
         try:
             data = stream.sock.recv(min(stream.credit, _READ))
@@ -240,7 +281,7 @@ class Multiplexer:
         stream.reading = bool(data)
         stream.credit -= len(data)
         self._send(_DATA if data else _EOF, stream.number, len(data))
-        self._outbox += data
+        self._outbox.add(data)
 
     def _drop(self, stream: _Stream, abort: bool) -> None:
         self._watch(stream.sock, 0)

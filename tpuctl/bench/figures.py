@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from tpuctl.recipe.bench import STATISTICS, Bench, Targets
 
@@ -36,6 +37,7 @@ class Measured:
     samples: list[Sample]
     duration: float
     notes: list[str] = field(default_factory=list)
+    reported: dict[str, Any] | None = None
 
 
 def figures_of(measured: Measured, targets: Targets) -> Figures:

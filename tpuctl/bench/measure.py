@@ -51,7 +51,7 @@ def measure(
             before = endpoint.prefix_cache_counts(subject.ask)
             measured = subject.send(dialect, point, _titled(line.progress, run.title))
             run.figures, run.errors = figures_of(measured, settings.targets), errors_of(measured)
-            run.missed = misses(run.figures, settings)
+            run.missed, run.reported = misses(run.figures, settings), measured.reported
             result.runs.append(run)
             after = endpoint.prefix_cache_counts(subject.ask)
             if before and after and after[1] > before[1]:

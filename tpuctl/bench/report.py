@@ -46,7 +46,8 @@ def page(results: list[Result]) -> str:
     title = escape(" against ".join(result.label for result in results))
     body = [f"<h1>{title}</h1>"]
     for result in results:
-        when = f"Measured {_SOURCES[result.source]}, at {rfc3339(result.created_at)}."
+        how = "in the sandbox" if result.sandbox else _SOURCES[result.source]
+        when = f"Measured {how}, at {rfc3339(result.created_at)}."
         body.append(f'<p class="key">{escape(tables.prefix(result, results))}{when}</p>')
     if any(result.sandbox for result in results):
         body.append(f'<p class="banner"><strong>{escape(SANDBOX_NOTICE, quote=False)}</strong></p>')

@@ -30,6 +30,7 @@ class Run(Stored):
     concurrency: int | None = None
     warmup_seconds: float = 0
     figures: Figures
+    reported: dict[str, Any] | None = None  # the summary of `vllm bench serve` itself
     errors: dict[str, int] = {}
     prefix_cache_hit_rate: float | None = None
     cost_alone: Spend | None = None

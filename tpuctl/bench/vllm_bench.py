@@ -64,7 +64,8 @@ def read_result(text: str) -> Measured:
             Sample(None if written else _gist(error), ttft, itls, read, written)
             for error, ttft, itls, read, written in zip(*columns, strict=True)
         ]
-        return Measured(samples, float(result["duration"]))
+        summary = {key: value for key, value in result.items() if not isinstance(value, list)}
+        return Measured(samples, float(result["duration"]), reported=summary)
     except (ValueError, LookupError, TypeError) as error:
         raise ServerError(
             f"The result of `vllm bench serve` cannot be read: {error!r}.", "Try --from client."

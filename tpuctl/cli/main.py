@@ -23,7 +23,7 @@ from tpuctl.cli import (
     smoke,
     teardown,
 )
-from tpuctl.cli.session import Session, raise_on_signals
+from tpuctl.cli.session import Session, collect_garbage_rarely, raise_on_signals
 from tpuctl.errors import UsageError, as_error
 
 
@@ -86,6 +86,7 @@ def _root(
 
 
 def main() -> None:
+    collect_garbage_rarely()
     raise_on_signals()
     args = sys.argv[1:]
     try:

@@ -1,7 +1,9 @@
 """One run of one command: its output, its deployment, and the one place where errors are reported."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import json
 import os
 import signal
@@ -132,6 +134,12 @@ class Session:
                 error.aftermath = f"{record.name} is not billing."
         elif self.creates_nothing and error.billing is None:
             error.billing = False
+
+
+def collect_garbage_rarely() -> None:
+    """Imports make many objects and no garbage. Looking through them took a fifth of a short command."""
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
 
 
 def raise_on_signals() -> None:

@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 from collections.abc import Sequence
-from typing import IO
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
 
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.pins import Pins
@@ -49,20 +50,25 @@ def environment(deployment: Deployment, url: str | None) -> dict[str, str]:
 
 def run(argv: Sequence[str], env: dict[str, str], output: IO[str], patient: bool) -> int:
     """The status as a shell would give it. `patient`: Ctrl-C is the command's own business."""
-    process = subprocess.Popen(argv, env={**os.environ, **env}, stdout=output)
-    try:
-        while True:
-            try:
-                status = process.wait()
-                return 128 - status if status < 0 else status
-            except KeyboardInterrupt as interrupt:
-                if not (patient and type(interrupt) is KeyboardInterrupt and _has_the_terminal()):
-                    raise
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            process.send_signal(number)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
+    with ThreadPoolExecutor(1) as pool:  # a signal that landed inside Popen would lose the process
+        starting = pool.submit(subprocess.Popen, argv, env={**os.environ, **env}, stdout=output)
+        try:
+            status = _wait(starting.result(), patient)
+        finally:
+            for number in (signal.SIGTERM, signal.SIGKILL):
+                starting.result().send_signal(number)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    starting.result().wait(_GRACE_SECONDS)
+    return 128 - status if status < 0 else status
+
+
+def _wait(process: "subprocess.Popen[Any]", patient: bool) -> int:
+    while True:
+        try:
+            return process.wait()
+        except KeyboardInterrupt as interrupt:
+            if not (patient and type(interrupt) is KeyboardInterrupt and _has_the_terminal()):
+                raise
 
 
 def _has_the_terminal() -> bool:

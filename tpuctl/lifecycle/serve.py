@@ -71,7 +71,7 @@ class Serving:
 
     def _await_health(self, recorded: ServerRecord, line: Step) -> str:
         restarts = 0
-        for waited in self._clock.polls(self._deadline - self._clock.monotonic(), slowest=0.5):
+        for waited in self._clock.polls(self._deadline - self._clock.monotonic(), slowest=0.25):
             self._deployment.require_wanted()
             state: TaskState = self._head.call("status")["servers"][recorded.task]
             if state["healthy"]:

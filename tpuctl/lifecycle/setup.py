@@ -51,7 +51,7 @@ def finish(
     clock = deployment.context.clock
     steps = host_plan.steps(plan)
     resumes = 0
-    for _ in clock.polls(deadline - clock.monotonic(), slowest=0.5):
+    for _ in clock.polls(deadline - clock.monotonic(), slowest=0.25):
         deployment.require_wanted()
         statuses = fleet.each(lambda vm: vm.call("status"))
         states = {

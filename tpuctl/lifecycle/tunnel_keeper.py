@@ -13,7 +13,7 @@ from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.helpers import Helper, is_in_hand
 from tpuctl.lifecycle.tunnel import TunnelState
 from tpuctl.lifecycle.vm import Vm
-from tpuctl.ssh.tunnel import forward
+from tpuctl.ssh.tunnel import forward, link_to
 
 _HOLD_CLIENTS_SECONDS = 20  # new clients wait out a short outage, and are turned away in a long one
 _SLOWEST_RETRY = 10
@@ -33,12 +33,12 @@ def keep(
             deployment.require_wanted()
             vm = Vm(deployment, 0, timeout=15)
             try:
-                far_end = vm.stream("tunnel", {"port": state.remote_port})
-                _report(deployment, state, None)
-                if not announced:
-                    announced = True
-                    on_first_link(state)
-                forward(listener, far_end)
+                with link_to(vm.connect(), deployment.record.id, state.remote_port) as link:
+                    _report(deployment, state, None)
+                    if not announced:
+                        announced = True
+                        on_first_link(state)
+                    forward(listener, link)
             except TpuctlError as error:
                 if not _may_come_back(deployment, error):
                     raise

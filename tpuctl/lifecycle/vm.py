@@ -34,6 +34,7 @@ class Vm:
         self._patience = patience
         self._timeout = timeout
         self._connection: Connection | None = None
+        self._session: agent_client.Session | None = None
 
     def connect(self, on_wait: Callable[[str], None] | None = None) -> Connection:
         if self._connection and self._connection.is_open:
@@ -57,26 +58,18 @@ class Vm:
 
     def call(self, operation: str, request: Json | None = None, timeout: float = 120) -> Json:
         """Every operation can be repeated safely, so a dropped connection is only a delay."""
-        for tries_left in reversed(range(_CALL_TRIES if self._patience else 1)):
-            connection = self.connect()
+        for _ in range(_CALL_TRIES - 1 if self._patience else 0):
+            session = self._open_session()
             try:
-                answer = agent_client.ask(
-                    connection, self._deployment.record.id, operation, request or {}, timeout
-                )
-                break
+                return session.call(operation, request or {}, timeout)
             except SshError:
-                connection.close()
-                if not tries_left:
-                    raise
-        answer.process.close()
-        return answer.reply
+                session.connection.close()
+        return self._open_session().call(operation, request or {}, timeout)
 
     def call_if_connected(self, operation: str, request: Json) -> None:
         """For tidying up, which is not worth waiting for a VM that has gone."""
         if self._connection and self._connection.is_open:
-            agent_client.ask(
-                self._connection, self._deployment.record.id, operation, request, 60
-            ).process.close()
+            self._open_session().call(operation, request, 60)
 
     def for_a_person(self) -> Connection:
         """A connection whose use restarts the idle clock, however short it is."""
@@ -91,6 +84,12 @@ class Vm:
     def close(self) -> None:
         if self._connection:
             self._connection.close()
+
+    def _open_session(self) -> agent_client.Session:
+        connection = self.connect()
+        if not (self._session and self._session.connection is connection):
+            self._session = agent_client.Session(connection, self._deployment.record.id)
+        return self._session
 
     def _host(self) -> HostRecord:
         deployment = self._deployment

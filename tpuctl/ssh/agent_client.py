@@ -63,23 +63,35 @@ def error_from(failure: Failure) -> TpuctlError:
     )
 
 
-def ask(connection: Connection, deployment: str, operation: str, request: Json, timeout: float) -> Answer:
-    """The request travels on stdin, so no process list shows it."""
+def command(operation: str, deployment: str) -> list[str]:
     # Named for its content: two releases of tpuctl can work on one VM.
-    path = f".tpuctl/agent-{hashlib.sha256(archive()).hexdigest()[:12]}.pyz"
-    line = json.dumps({"protocol": VERSION, **request}).encode() + b"\n"
+    return [
+        "python3",
+        f".tpuctl/agent-{hashlib.sha256(archive()).hexdigest()[:12]}.pyz",
+        operation,
+        deployment,
+    ]
+
+
+def encode(request: Json) -> bytes:
+    """It travels on stdin, so no process list shows it."""
+    return json.dumps({"protocol": VERSION, **request}).encode() + b"\n"
+
+
+def ask(connection: Connection, deployment: str, operation: str, request: Json, timeout: float) -> Answer:
+    argv = command(operation, deployment)
     for uploaded in (False, True):
         errors = bytearray()
         with connection.guard(timeout):
-            process = connection.start(["python3", path, operation, deployment])
+            process = connection.start(argv)
             process.drain_errors(errors.extend)
-            process.write(line)
+            process.write(encode(request))
             if answer := _read_answer(process):
                 return answer
             status = process.wait()
         if status != _NO_SUCH_SCRIPT or uploaded:
             break
-        put_bytes(connection, archive(), path)
+        put_bytes(connection, archive(), argv[1])
     raise InstallError(
         f"tpuctl's agent exited with status {status} on the VM.",
         "It needs python3, version 3.10 or later.",
@@ -87,10 +99,32 @@ def ask(connection: Connection, deployment: str, operation: str, request: Json, 
     )
 
 
+class Session:
+    """One process of the agent, for any number of operations that have a single reply."""
+
+    def __init__(self, connection: Connection, deployment: str) -> None:
+        self.connection, self._deployment = connection, deployment
+        self._process: RemoteProcess | None = None
+
+    def call(self, operation: str, request: Json, timeout: float) -> Json:
+        request = {**request, "operation": operation}
+        process, self._process = self._process, None  # after a failure, a late reply may be on its way
+        answer = None
+        if process:
+            with self.connection.guard(timeout):
+                process.write(encode(request))
+                answer = _read_answer(process)
+        answer = answer or ask(self.connection, self._deployment, "session", request, timeout)
+        self._process = answer.process
+        return answer.reply
+
+
 def _read_answer(process: RemoteProcess) -> Answer | None:
-    received = b""
+    received = bytearray()
     while data := process.read():
         received += data
+        if b"\n" not in data:
+            continue
         line, complete, rest = received.partition(MARKER)[2].partition(b"\n")
         if not complete:
             continue
@@ -101,5 +135,5 @@ def _read_answer(process: RemoteProcess) -> Answer | None:
         if "error" in reply:
             process.close()
             raise error_from(reply["error"])
-        return Answer(reply, process, rest)
+        return Answer(reply, process, bytes(rest))
     return None

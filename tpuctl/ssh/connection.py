@@ -37,6 +37,7 @@ class Address:
 class Connection:
     def __init__(self, address: Address, trusted: Sequence[str], timeout: float = 20) -> None:
         """Connect and log in. The host must show one of the `trusted` keys; with none, any is taken."""
+        self.address = address
         self._where = f"{address.host}:{address.port}"
         try:
             key = paramiko.Ed25519Key.from_private_key_file(str(address.key_file))

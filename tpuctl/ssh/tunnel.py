@@ -3,10 +3,13 @@
 import contextlib
 import socket
 import threading
+from collections.abc import Iterator
 
 from tpuctl.agent.mux import LinkLost, Multiplexer
 from tpuctl.errors import SshError
+from tpuctl.ssh import agent_client, openssh
 from tpuctl.ssh.agent_client import Answer
+from tpuctl.ssh.connection import Connection
 
 SILENCE_SECONDS = 15.0
 _CHUNK = 256 << 10
@@ -24,8 +27,29 @@ def listen(port: int) -> socket.socket:
     return socket.create_server(("127.0.0.1", port), backlog=_BACKLOG)
 
 
-def forward(listener: socket.socket, far_end: Answer, silence: float = SILENCE_SECONDS) -> None:
+def forward(listener: socket.socket, link: tuple[int, int], silence: float = SILENCE_SECONDS) -> None:
     """Carry the listener's connections to the agent until the link is lost, then raise SshError."""
+    try:
+        Multiplexer(*link, patience=silence, listener=listener).run()
+    except LinkLost as lost:
+        raise SshError(f"The tunnel's link was lost: {lost}.") from None
+
+
+@contextlib.contextmanager
+def link_to(connection: Connection, deployment: str, port: int) -> Iterator[tuple[int, int]]:
+    """Descriptors to read and to write. paramiko's link is made first, since it uploads the agent."""
+    far_end = agent_client.ask(connection, deployment, "tunnel", {"port": port}, SILENCE_SECONDS)
+    with openssh.agent_link(connection, deployment, {"port": port}) as faster:
+        if faster:
+            connection.close()
+            yield faster
+            return
+    with _pumped(far_end) as link:
+        yield link
+
+
+@contextlib.contextmanager
+def _pumped(far_end: Answer) -> Iterator[tuple[int, int]]:
     process = far_end.process
     # paramiko's calls block, so a thread for each direction joins them to the loop.
     ours, theirs = socket.socketpair()
@@ -46,7 +70,4 @@ def forward(listener: socket.socket, far_end: Answer, silence: float = SILENCE_S
     for pump in (inbound, outbound):
         threading.Thread(target=pump, daemon=True).start()
     with ours, ours.dup() as outgoing:
-        try:
-            Multiplexer(ours.fileno(), outgoing.fileno(), patience=silence, listener=listener).run()
-        except LinkLost as lost:
-            raise SshError(f"The tunnel's link was lost: {lost}.") from None
+        yield ours.fileno(), outgoing.fileno()

@@ -51,7 +51,19 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def bench():
+    key_is_set = os.environ.get("OPENAI_API_KEY") == os.environ.get("VLLM_API_KEY")
+    if os.environ["JAX_PLATFORMS"] != "cpu" or not key_is_set or not os.listdir(option("--tokenizer")):
+        sys.exit("it was not set up as vLLM's own needs it")
+    result = {"duration": 2, "errors": ["", "Bad Request"], "ttfts": [0.5, 0], "itls": [[0.1, 0.3], []]}
+    with open(os.path.join(option("--result-dir"), option("--result-filename")), "w") as file:
+        json.dump({**result, "input_lens": [7, 7], "output_lens": [3, 0]}, file)
+
+
 def main():
+    if sys.argv[1] == "bench":
+        bench()
+        return
     if unknown := [word for word in sys.argv if word.startswith(("--unknown", "--tpuctl"))]:
         print(f"vllm: error: unrecognized arguments: {' '.join(unknown)}")
         sys.exit(2)
@@ -68,6 +80,7 @@ def main():
     if "--crash" in sys.argv:
         print("ValueError: the real cause")
         sys.exit(int(option("--crash")))
+    print("Init model | hbm=[(1.5, 30.75), (1.5, 30.75)]GiB")
     print("Precompile backbone")
     while "--wait-for" in sys.argv and not os.path.exists(option("--wait-for")):
         time.sleep(0.05)

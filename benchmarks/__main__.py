@@ -1,0 +1,14 @@
+"""`python -m benchmarks [GROUP...]`. It exits 1 if a target is missed."""
+
+import sys
+
+from benchmarks import commands, startup, tunnel
+
+_GROUPS = {"tunnel": tunnel.figures, "commands": commands.figures, "startup": startup.figures}
+
+missed = False
+for group in sys.argv[1:] or _GROUPS:
+    for figure in _GROUPS[group]():
+        print(figure, flush=True)
+        missed |= not figure.holds
+sys.exit(missed)

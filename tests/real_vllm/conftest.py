@@ -1,0 +1,45 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.cli import Cli
+from tests.support.project import Project
+from tests.support.real_vllm import ARGS
+from tests.support.storage import FakeStorage
+from tests.support.wheels import make_wheel
+from tpuctl.sandbox.overlay import MODEL
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    cli = Cli(tmp_path_factory.mktemp("vllm"))
+    storage = FakeStorage()
+    project = Project(cli, pythons=("3.10", "3.12"), env=storage.env)
+    project.storage = storage
+    try:
+        plugin = {"chipless.py": (HERE / "chipless.py").read_text()}
+        make_wheel(
+            cli.folder / "wheels",
+            "chipless",
+            "1",
+            plugin,
+            ["[vllm.general_plugins]", "chipless = chipless:register"],
+        )
+        install = {"files": ["wheels"], "packages": ["./wheels/chipless-1-py3-none-any.whl"]}
+        serve = {"model": MODEL, "name": "smol", "args": ARGS}
+        recipe = project.recipe(
+            install,
+            serve,
+            env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"},
+            cache={"bucket": "gs://caches"},
+        )
+        project.refused = cli("up", recipe, "--on-failure", "keep", "--json", code=5)
+        project.up = cli("up", recipe, "--set", "install.check_devices=false", "--json")
+        print(project.refused.err, project.up.err)
+        yield project
+        cli("down", "--force")
+    finally:
+        project.close()
+        storage.close()
