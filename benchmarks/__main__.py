@@ -2,9 +2,14 @@
 
 import sys
 
-from benchmarks import commands, startup, tunnel
+from benchmarks import commands, slices, startup, tunnel
 
-_GROUPS = {"tunnel": tunnel.figures, "commands": commands.figures, "startup": startup.figures}
+_GROUPS = {
+    "tunnel": tunnel.figures,
+    "commands": commands.figures,
+    "startup": startup.figures,
+    "slices": slices.figures,
+}
 
 missed = False
 for group in sys.argv[1:] or _GROUPS:

@@ -37,9 +37,9 @@ def figures() -> Iterator[Figure]:
         yield Figure("`up` on a healthy sandbox deployment", seconds, " s", at_most=2)
     few, many = _calls_to_list(_PAGE), _calls_to_list(10 * _PAGE)
     yield Figure(
-        "Calls of `list` for each page, 500 deployments against 50",
-        many / 10 / few,
-        "x",
+        "More calls of `list` for each further page of 50",
+        (many - few) / 9,
+        "",
         at_most=1,
         detail=f"{many} against {few}",
     )

@@ -28,6 +28,7 @@ class Figure:
 
     def __str__(self) -> str:
         target = f"<= {self.at_most}" if self.at_least is None else f">= {self.at_least}"
+        target = "" if self.at_most is None and self.at_least is None else target
         verdict = "ok  " if self.holds else "MISS"
         return f"{verdict} {self.work:<58} {self.value:7.2f}{self.unit:<3} {target:<8} {self.detail}"
 

@@ -16,7 +16,7 @@ from tests.support.tools import eventually, free_port, is_listening
 from tpuctl.agent.machine import allow_many_files
 
 _STREAMS = 1000
-_BULK_BYTES = 1 << 30
+_BULK_BYTES = 1 << 29
 _PAUSES = {"37 ms a token": 0.037, "no pause": 0}  # the first is Google's published figure for this load
 
 
@@ -30,10 +30,14 @@ def figures() -> Iterator[Figure]:
         sshd = project.node.ssh_ports[0]
         ours, theirs = _tunnels(stack, project, sshd)
         yield from _streams(project, ours, theirs)
+        same_cipher = _openssh(stack, project, sshd, "-caes128-gcm@openssh.com")
         for direction in ("down", "up"):
-            seconds = in_turns(5, *(_transfer(port, direction, _BULK_BYTES) for port in (ours, theirs)))
-            speeds = " against ".join(f"{_BULK_BYTES / one / 1e6:.0f} MB/s" for one in seconds)
-            yield Figure(f"Bulk, {direction}", seconds[1] / seconds[0], "x", at_least=0.9, detail=speeds)
+            mine, usual, alike = in_turns(
+                9, *(_transfer(port, direction, _BULK_BYTES) for port in (ours, theirs, same_cipher))
+            )
+            speeds = " against ".join(f"{_BULK_BYTES / one / 1e6:.0f} MB/s" for one in (mine, usual))
+            yield Figure(f"Bulk, {direction}", usual / mine, "x", at_least=0.9, detail=speeds)
+            yield Figure(f"Bulk, {direction}, against ssh -L with our cipher", alike / mine, "x")
         slow = free_port()
         _start(stack, slow, sys.executable, "-m", "benchmarks.load", "delay", slow, sshd)
         seconds = in_turns(15, *(_transfer(port, "ping", 0) for port in _tunnels(stack, project, slow)))
@@ -62,7 +66,7 @@ def _streams(project: Project, ours: int, theirs: int) -> Iterator[Figure]:
 
 def _tunnels(stack: contextlib.ExitStack, project: Project, ssh_port: int) -> tuple[int, int]:
     """Ours starts with a soft limit of 256 open files, as on macOS."""
-    cli, ours, theirs = project.cli, free_port(), free_port()
+    cli, ours = project.cli, free_port()
     (path,) = cli.home.glob("deployments/*/record.json")
     record = json.loads(path.read_bytes())
     record["hosts"][0]["port"] = ssh_port
@@ -70,12 +74,17 @@ def _tunnels(stack: contextlib.ExitStack, project: Project, ssh_port: int) -> tu
     program, cli.program = cli.program, ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *cli.program]
     cli("tunnel", "--local-port", ours)
     cli.program = program
+    return ours, _openssh(stack, project, ssh_port)
+
+
+def _openssh(stack: contextlib.ExitStack, project: Project, ssh_port: int, *more: str) -> int:
+    cli, theirs = project.cli, free_port()
     options = [
         "-oStrictHostKeyChecking=accept-new",
         f"-oUserKnownHostsFile={cli.folder}/hosts",
         "-oLogLevel=error",
     ]
-    login = ["-F", "none", "-i", path.with_name("id_ed25519"), "-p", ssh_port, *options]
+    login = ["-F", "none", "-i", next(cli.home.rglob("id_ed25519")), "-p", ssh_port, *options, *more]
     _start(
         stack,
         theirs,
@@ -85,7 +94,7 @@ def _tunnels(stack: contextlib.ExitStack, project: Project, ssh_port: int) -> tu
         f"127.0.0.1:{theirs}:127.0.0.1:{project.port}",
         "tpuctl@127.0.0.1",
     )
-    return ours, theirs
+    return theirs
 
 
 def _start(stack: contextlib.ExitStack, port: int, *argv: object) -> None:

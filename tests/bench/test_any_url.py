@@ -10,7 +10,7 @@ import pytest
 from tests.support.in_process import World
 from tests.support.openai_server import OpenAiServer
 
-SMALL = ["--requests=4", "--input-tokens=20", "--output-tokens=3"]
+SMALL = ["--requests=4", "--set=bench.input_tokens=20", "--output-tokens=3"]
 
 
 @pytest.fixture
@@ -107,6 +107,8 @@ def test_a_plainer_server(bench, server):
         (["--target=ttft=500"], "with its unit"),
         (["--sweep=seed=1,2"], "needs a deployment"),
         (["--set=bench.at_least.output_thruput=1"], "did you mean output_throughput"),
+        (["--sweep=seed"], "has no value"),
+        (["--prompts=demo.yaml", "--input-tokens=9"], "their own lengths"),
         (["--prompts=missing.txt"], "Cannot read"),
         (["--output=demo.yaml/x"], "Cannot make"),
         (["--url=http://me:pw@127.0.0.1"], "no password"),
@@ -126,7 +128,7 @@ def test_compare(bench, world, server):
 
     assert [(a["label"], a["identical"], a["common_prefix"]) for a in compared["agreement"]] == [
         ("same", 8, 1),
-        ("gpu", 0, pytest.approx(2 / 9)),
+        ("gpu", 0, pytest.approx(2 / 96)),
     ]
     assert "differ in requests" in compared["warnings"][0]
     assert Path("all.html").read_text().count("<circle") == 3 * 4

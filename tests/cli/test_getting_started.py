@@ -40,11 +40,11 @@ def test_init_writes_a_recipe_that_passes_on_the_cheapest_tpu(world, hub, args, 
 
 def test_init_reads_other_models_from_the_hub(world, hub):
     hub.publish("acme/medium", parameters=40 * 10**9)
-    hub.publish("acme/huge", parameters=400 * 10**9)
+    hub.publish("acme/huge", parameters=4000 * 10**9)
     hub.publish("acme/odd", {"params.json": b"{}"})
 
     assert world("init", "acme/medium").json["recipe"]["tpu"]["type"] == "v6e-4"
-    assert "No single-host TPU" in world("init", "acme/huge", code=2).err
+    assert "No TPU up to" in world("init", "acme/huge", code=2).err
     assert "has no model" in world("init", "acme/typo", code=3).err
     assert "--type" in world("init", "acme/odd", code=1).err
     assert world("init", "acme/odd", "--type=v6e-1").json["path"] == "odd.yaml"

@@ -16,7 +16,16 @@ def test_a_sweep_on_the_vm_restores_the_server_and_counts_overhead(project, cli)
     cli.env["VLLM_API_KEY"] = "a-SECRET-key"
     recipe = project.recipe(serve={"args": {"seed": 7}}, secrets=["VLLM_API_KEY"], bench={"probes": 1})
     phases = cli("up", recipe, "--no-tunnel", "--json").json["phases"]
-    result = cli("bench", "--sweep", "fail-requests=false,true", "--sweep", "seed=1", "--json").json
+    result = cli(
+        "bench",
+        "--sweep",
+        "fail-requests=false,true",
+        "--sweep",
+        "seed=1",
+        "--set=bench.at_least.completed=1",
+        "--json",
+        code=1,
+    ).json
 
     (run,) = result["runs"]
     assert run["serve_args"] == {"fail-requests": "false", "seed": "1"}
@@ -110,7 +119,7 @@ def test_smoke_fails_on_a_bad_endpoint_and_skips_the_command(project, cli):
 
 def test_smoke_deletes_when_it_is_cancelled_and_says_so_when_it_cannot(project, cli):
     recipe = cli.recipe({"tpu": {"type": "v6e-1"}, "install": {"method": "none"}})
-    command = ["--", "sh", "-c", "echo running >&2; exec sleep 600"]
+    command = ["--", "sh", "-c", "echo running >&2; sleep 600; true"]
     cancelled = cli.start("smoke", recipe, *command)
     read_until(cancelled, "running")
     assert '"lifetime": 7200' in project.node.metadata["tpuctl-settings"]
@@ -121,6 +130,7 @@ def test_smoke_deletes_when_it_is_cancelled_and_says_so_when_it_cannot(project, 
     read_until(stuck, "running")
     assert "exists already" in cli("smoke", recipe, "--name", "ci-7", "-o", "other", code=2).err
     project.cloud.fault("forbidden")
+    stuck.stdout.close()
     stuck.terminate()
     assert stuck.wait() == 7
     assert 'failures="2"' in (cli.folder / "smoke-ci-7" / "junit.xml").read_text()

@@ -190,7 +190,6 @@ def test_a_token_in_the_file_is_refused_and_not_echoed(read, text, monkeypatch):
         "ssh.key_file=k",
         "ssh.via=iap",
         "cache.weights=/mnt",
-        "tpu.type=v6e-16",
         "tpu.type=tpu7x-8",
         "secrets=[{name: A,from: B}]",
     ],

@@ -72,6 +72,8 @@ class FakeStorage:
         return 200, {**page, **({"nextPageToken": str(start + 2)} if start + 2 < len(names) else {})}
 
     def _get(self, bucket, name, query, _):
+        if (bucket, name) not in self.objects:
+            return 404, {"error": {"code": 404}}
         return 200, self.objects[bucket, name] if query.get("alt") == "media" else self._describe(
             bucket, name
         )

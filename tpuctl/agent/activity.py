@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .layout import is_locked
-from .limits import CLAIMED_FILE, HOME_VARIABLE, SERVER_MARK
+from .limits import CLAIMED_FILE, FOLLOWER_FILE, HOME_VARIABLE, SERVER_MARK
 
 _PROC = Path("/proc")
 _CHIP = re.compile(r"/dev/(vfio/\d+|accel\d+)")
@@ -22,6 +22,8 @@ class Busy(Exception):
 def quiet_state(root: Path, proc: Path = _PROC) -> list[object]:
     """Raise Busy, or return what must stay the same for the deployment to be idle."""
     try:
+        if (root / FOLLOWER_FILE).exists():
+            raise Busy("the first host keeps the idle clock")
         _require_no_work(root)
         _require_no_people(proc)
         servers = [json.loads(spec.read_bytes()) for spec in sorted(root.glob("servers/*/spec.json"))]
@@ -43,6 +45,8 @@ def totals(text: str, names: Iterable[str]) -> dict[str, float]:
 
 
 def _require_no_work(root: Path) -> None:
+    if any(root.glob("jobs/*/uncollected")):
+        raise Busy("a job's result has not been collected")
     for lock in [*root.glob("steps/*/lock"), *root.glob("jobs/*/lock")]:
         if is_locked(lock):
             raise Busy(f"{lock.parent.parent.name[:-1]} {lock.parent.name} is running")

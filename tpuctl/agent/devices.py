@@ -3,7 +3,7 @@
 import json
 import time
 
-from . import servers
+from . import cluster, servers
 from .protocol import AgentError, Json, StepSpec
 from .runtime import Runtime
 from .worker import Worker, require_success
@@ -33,8 +33,9 @@ _HINT = "Check that tpu.runtime_version suits the TPU's generation, and that env
 
 def check(worker: Worker, step: StepSpec) -> Json:
     servers.stop_all(worker.layout)  # one process at a time can hold the chips
+    cluster.stop(worker.layout)
     worker.progress("asking JAX")
-    report = _probe(worker, Runtime.made_by(worker, step["uses"]))
+    report = _probe(worker, Runtime.made_by(worker, step["uses"]), step["params"].get("env", {}))
     devices, expected = report["devices"], step["params"]["count"]
     others = sorted({platform for platform, _ in devices if platform != "tpu"})
     if others or not devices:
@@ -45,12 +46,14 @@ def check(worker: Worker, step: StepSpec) -> Json:
     return {**report, "summary": f"{len(devices)} x {report.get('name') or devices[0][1]}{versions}"}
 
 
-def _probe(worker: Worker, runtime: Runtime) -> Json:
+def _probe(worker: Worker, runtime: Runtime, env: dict[str, str]) -> Json:
     script = worker.task.folder / "probe.py"
     script.write_text(_PROBE)
     for tries_left in reversed(range(4)):
         lines: list[str] = []
-        status = runtime.run(["python3", str(script)], {"TPU_LOG_DIR": "disabled"}, on_line=lines.append)
+        status = runtime.run(
+            ["python3", str(script)], {"TPU_LOG_DIR": "disabled", **env}, on_line=lines.append
+        )
         # A server that has just stopped takes a moment to let the chips go.
         if not (tries_left and any(sign in line for line in lines for sign in _BUSY)):
             break

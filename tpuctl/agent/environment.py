@@ -8,8 +8,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .layout import locked
 from .machine import as_root, succeeds
-from .protocol import AgentError, Json, StepSpec
+from .protocol import AgentError, Json
 from .runtime import Runtime
 from .tasks import Task
 from .worker import Worker, require_success
@@ -30,10 +31,10 @@ def installer_env(worker: Worker) -> dict[str, str]:
     return {"UV_NO_PROGRESS": "1", "UV_HTTP_TIMEOUT": "300", "GIT_TERMINAL_PROMPT": "0", **chosen}
 
 
-def resolver_args(worker: Worker, step: StepSpec) -> list[str]:
+def resolver_args(worker: Worker, params: Json) -> list[str]:
     """For uv and pip alike."""
-    args = [word for link in step["params"]["find_links"] for word in ("--find-links", link)]
-    if pins := step["params"].get("constraints"):
+    args = [word for link in params["find_links"] for word in ("--find-links", link)]
+    if pins := params.get("constraints"):
         path = worker.task.folder / "constraints.txt"
         path.write_text("".join(f"{pin}\n" for pin in pins))
         args += ["--constraint", str(path)]
@@ -47,19 +48,20 @@ def keep_frozen(worker: Worker, lines: list[str]) -> None:
 
 
 class Environment:
-    def __init__(self, worker: Worker, step: StepSpec) -> None:
+    def __init__(self, worker: Worker, params: Json, folder: Path | None = None) -> None:
         self._worker = worker
-        self._step = step
+        self._params = params
         self._env = installer_env(worker)
         self._uv = str(self._get_uv())
         # A folder for each install, so that a server keeps running until its successor is complete.
-        self.folder = worker.layout.root / "envs" / worker.task.state()["fingerprint"]
+        self.folder = folder or worker.layout.root / "envs" / worker.task.state()["fingerprint"]
         self._venv = self.folder / "venv"
         self._python = ["--python", str(self._venv / "bin" / "python")]
 
     def create(self) -> None:
-        self._remove_unused()
-        version = self._step["params"]["python"]
+        if self._worker.task.group == "steps":
+            self._remove_unused()
+        version = self._params["python"]
         self._worker.progress(f"Python {version}")
         self._run(
             f"Getting Python {version}", ["venv", "--clear", "--seed", "--python", version, str(self._venv)]
@@ -85,8 +87,20 @@ class Environment:
         self.install(what, requirements)
 
     def _install_args(self, requirements: Sequence[str]) -> list[str]:
-        options = [*self._python, "--compile-bytecode", *resolver_args(self._worker, self._step)]
+        options = [*self._python, "--compile-bytecode", *resolver_args(self._worker, self._params)]
         return ["pip", "install", *options, *requirements]
+
+    def pin(self, pins: Sequence[str]) -> None:
+        """Move the packages that are installed to these versions."""
+
+        def name(line: str) -> str:
+            return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", line)[0].lower())
+
+        frozen = self._worker.check(
+            "Listing packages", [self._uv, "pip", "freeze", "--quiet", *self._python], self._env
+        )
+        if wanted := [pin for pin in pins if name(pin) in map(name, frozen)]:
+            self.install("install.constraints", ["--no-deps", *wanted])
 
     def is_consistent(self) -> bool:
         self._worker.progress("checking dependencies")
@@ -115,6 +129,11 @@ class Environment:
 
     def _get_uv(self) -> Path:
         target = self._worker.layout.root.parent / "tools" / UV.replace("==", "-")
+        target.parent.mkdir(exist_ok=True)
+        with locked(target.with_name(f"{target.name}.lock")):
+            return self._install_uv(target)
+
+    def _install_uv(self, target: Path) -> Path:
         if not succeeds([str(target / "bin" / "uv"), "--version"]):
             self._worker.progress("uv")
             self._get_pip()
@@ -141,6 +160,8 @@ class Environment:
     def _remove_unused(self) -> None:
         servers = Task.all(self._worker.layout, "servers")
         in_use = {server.state().get("result", {}).get("venv") for server in servers if server.alive()}
+        if any(job.alive() for job in Task.all(self._worker.layout, "jobs")):  # it may run in any
+            return
         for folder in self.folder.parent.glob("*"):
             if str(folder / "venv") not in in_use:
                 shutil.rmtree(folder, ignore_errors=True)

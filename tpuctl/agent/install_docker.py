@@ -30,7 +30,15 @@ def pull(worker: Worker, step: StepSpec) -> Json:
 def add_packages(worker: Worker, step: StepSpec) -> Json:
     runtime = Runtime.made_by(worker, step["uses"])
     packages = step["params"]["packages"]
-    pip = ["python3", "-m", "pip", "install", "--no-cache-dir", *resolver_args(worker, step), *packages]
+    pip = [
+        "python3",
+        "-m",
+        "pip",
+        "install",
+        "--no-cache-dir",
+        *resolver_args(worker, step["params"]),
+        *packages,
+    ]
     require_success("Installing install.packages", runtime.run(pip, keep_changes=True))
     frozen: list[str] = []
     runtime.run(["python3", "-m", "pip", "freeze", "--disable-pip-version-check"], on_line=frozen.append)

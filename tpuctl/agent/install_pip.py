@@ -7,7 +7,7 @@ from .worker import Worker
 
 def install(worker: Worker, step: StepSpec) -> Json:
     requirement = step["params"]["requirement"]
-    environment = Environment(worker, step)
+    environment = Environment(worker, step["params"])
     environment.create()
     environment.install_without_cuda(requirement, [requirement, *step["params"]["packages"]])
     if not environment.is_consistent():

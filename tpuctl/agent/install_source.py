@@ -13,7 +13,7 @@ _VLLM_COMMIT = ".buildkite/vllm_lkg.version"  # where tpu-inference names the vL
 
 
 def install(worker: Worker, step: StepSpec) -> Json:
-    environment = Environment(worker, step)
+    environment = Environment(worker, {**step["params"], "constraints": []})
     environment.create()
     sources = step["params"]["sources"]
     clones = [
@@ -35,6 +35,8 @@ def install(worker: Worker, step: StepSpec) -> Json:
         environment.install(name, ["--editable", str(clone)], {"VLLM_TARGET_DEVICE": "tpu"})
     if step["params"]["packages"]:
         environment.install("install.packages", step["params"]["packages"])
+    if pins := step["params"].get("constraints"):  # last, since an earlier stage may need other versions
+        environment.pin(pins)
 
     consistent = environment.is_consistent()
     summary = ", ".join(

@@ -1,24 +1,38 @@
 """Jobs: tasks that run once, beside the servers, and are kept until they are collected."""
 
+import base64
 import importlib
+import os
 import re
 import shutil
+import time
 
-from .layout import Layout
-from .machine import allow_many_files
-from .protocol import AgentError, Json
+from . import secrets
+from .holders import holders
+from .layout import Layout, write_json
+from .machine import allow_many_files, as_root, succeeds
+from .protocol import STREAMS, AgentError, Json
 from .runtime import Runtime
 from .tasks import Task
 from .worker import Worker, require_success
 
-_KINDS = {"beside_server": ("jobs", "run_beside_server"), "save_cache": ("compile_cache", "save")}
+_PIECE_BYTES = 1 << 20
+_KINDS = {
+    "beside_server": ("jobs", "run_beside_server"),
+    "script": ("script", "run"),
+    "save_cache": ("compile_cache", "save"),
+}
 
 
 def start(layout: Layout, request: Json) -> Json:
     """Starting it again does nothing, so a request whose answer was lost can be repeated."""
     task = Task(layout, "jobs", request["name"])
     if task.state()["status"] == "absent":
+        if request["spec"].get("needs_chips"):
+            _require_free_chips(layout)
         task.folder.mkdir(parents=True, exist_ok=True)
+        if request.get("secrets"):
+            write_json(task.folder / secrets.OF_A_TASK, request["secrets"])
         for name, text in request.get("files", {}).items():
             (task.folder / name).write_text(text, encoding="utf-8")
         task.start(request["spec"], "")
@@ -27,6 +41,51 @@ def start(layout: Layout, request: Json) -> Json:
 
 def state(layout: Layout, request: Json) -> Json:
     return dict(Task(layout, "jobs", request["name"]).state())
+
+
+def output(layout: Layout, request: Json) -> Json:
+    """What a script has written beyond `offsets`. It waits a moment for more, or for the end."""
+    task = Task(layout, "jobs", request["name"])
+    deadline = time.monotonic() + request["wait"]
+    while True:
+        found = task.state()  # first: once it has ended, its files are whole
+        pieces = []
+        for stream, offset in zip(STREAMS, request["offsets"], strict=True):
+            with open(task.folder / stream if (task.folder / stream).exists() else os.devnull, "rb") as file:
+                file.seek(offset)
+                pieces.append(file.read(_PIECE_BYTES))
+        ended = found["status"] != "running" and not task.alive()
+        if any(pieces) or ended or time.monotonic() >= deadline:
+            more = any(len(piece) == _PIECE_BYTES for piece in pieces)
+            encoded = [base64.b64encode(piece).decode() for piece in pieces]
+            return {
+                "state": found,
+                "ended": ended and not more,
+                "more": more,
+                "pieces": encoded,
+                "folder": str(task.folder),
+            }
+        time.sleep(0.02)
+
+
+def stop(layout: Layout, request: Json) -> Json:
+    task = Task(layout, "jobs", request["name"])
+    if task.alive():
+        task.stop()
+    return {}
+
+
+def _require_free_chips(layout: Layout) -> None:
+    beside = "or use --no-tpu to run beside it"
+    if any(task.alive() for task in [*Task.all(layout, "servers"), *Task.all(layout, "cluster")]):
+        raise AgentError(
+            "A server holds the TPU's chips.", f"Free them with `tpuctl stop`, {beside}.", cause="tpu_busy"
+        )
+    jobs = [f"job {t.name}" for t in Task.all(layout, "jobs") if t.alive() and t.spec().get("needs_chips")]
+    if others := jobs or holders():
+        raise AgentError(
+            f"The TPU's chips are held by {others[0]}.", f"Wait for it or end it, {beside}.", cause="tpu_busy"
+        )
 
 
 def read(layout: Layout, request: Json) -> Json:
@@ -40,6 +99,8 @@ def remove(layout: Layout, request: Json) -> Json:
     task = Task(layout, "jobs", request["name"])
     task.stop()
     shutil.rmtree(task.folder, ignore_errors=True)
+    if task.folder.exists():  # a container's files are root's
+        succeeds(as_root(["rm", "-rf", "--", str(task.folder)]))
     return {}
 
 

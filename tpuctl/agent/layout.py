@@ -19,6 +19,7 @@ class Layout:
         self.root = Path.home() / ".tpuctl" / deployment
         self.models = Path.home() / MODELS
         self.work = self.root / "work"  # the current folder of set-up scripts and servers
+        self.blobs = self.root / "blobs"
         self.uploads = self.root / "uploads"
         self.secrets = self.root / "secrets.json"
         self.surroundings = self.root / "surroundings.json"

@@ -12,6 +12,7 @@ DEADLINE_KEY = "tpuctl-deadline"
 HOME_VARIABLE = "TPUCTL_WATCHDOG_HOME"  # set by a VM that has no /var/lib of its own
 DEFAULT_HOME = "/var/lib/tpuctl"
 SERVER_MARK = "TPUCTL_SERVER"  # in the environment of a server's processes
+FOLLOWER_FILE = "follower"  # in the deployment's folder, on every host of a slice but the first
 CLAIMED_FILE = "claimed"  # in the deployment's folder. Its time is that of the latest sign of use
 
 

@@ -8,8 +8,9 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from . import gauges, guard, jobs, machine, secrets, servers, steps
+from . import blobs, cluster, gauges, guard, jobs, machine, secrets, servers, steps
 from .layout import Layout, locked, read_json, write_json
+from .limits import FOLLOWER_FILE
 from .logs import LogReader
 from .protocol import MARKER, VERSION, AgentError, Json
 from .tasks import Group, Task
@@ -33,6 +34,7 @@ def _status(layout: Layout, request: Json) -> Json:
         "watchdog": guard.report(layout),
         "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
+        "cluster": cluster.task_of(layout).state(),
         "commands": {task.name: (task.spec() or {}).get("argv") for task in Task.all(layout, "servers")},
     }
 
@@ -49,6 +51,8 @@ def _uploads(layout: Layout, request: Json) -> Json:
 
 def _apply(layout: Layout, request: Json) -> Json:
     machine.outlive_logout()
+    if request["worker"]:
+        (layout.root / FOLLOWER_FILE).touch()
     secrets.update(layout, request["secret_names"], request["secret_values"])
     for path, value in ((layout.surroundings, request["surroundings"]), (layout.recipe, request["recipe"])):
         if read_json(path, None) != value:
@@ -85,6 +89,7 @@ def _serve(layout: Layout, request: Json) -> Json:
 
 def _stop(layout: Layout, request: Json) -> Json:
     servers.stop_all(layout)
+    cluster.stop(layout)
     return {}
 
 
@@ -129,6 +134,12 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "stop": _stop,
     "request": _request,
     "frozen": _frozen,
+    "cluster": cluster.ensure,
+    "cluster_token": cluster.token,
+    "missing_blobs": blobs.missing,
+    "put_blobs": blobs.put,
+    "job_output": jobs.output,
+    "stop_job": jobs.stop,
     "gauges": gauges.read,
     "start_job": jobs.start,
     "job": jobs.state,
@@ -137,10 +148,11 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "logs": _logs,
     "tunnel": _tunnel,
 }
-_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop", "start_job")
+_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop", "start_job", "cluster", "cluster_token")
 _BODIES: dict[Group, Callable[[Worker], Json | None]] = {
     "steps": steps.perform,
     "servers": servers.supervise,
+    "cluster": cluster.supervise,
     "jobs": jobs.perform,
 }
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypedDict
 VERSION = 1
 MARKER = b"\x1etpuctl-agent "
 RESTART_NOTE = ". Restart "  # in the last line of a server's run that crashed
+STREAMS = ("stdout", "stderr")  # a script's files, in its job's folder
 
 Json = dict[str, Any]
 
@@ -87,6 +88,7 @@ class TaskState(TypedDict, total=False):
     error: Failure
     healthy: bool
     silent_seconds: int  # since its log's last line
+    joined: int  # hosts, on a cluster's head
     crashes: int
     recovering: bool  # from a crash
 

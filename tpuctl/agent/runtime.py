@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import docker
 from .layout import write_private
 from .protocol import Json
 from .tasks import Task
-from .worker import OnLine, Worker
+from .worker import OnLine, Sinks, Worker
 
 
 @dataclass
@@ -17,6 +18,7 @@ class Runtime:
     worker: Worker
     image: str | None = None
     venv: str | None = None
+    second: bool = False  # the task has another command running
 
     @classmethod
     def made_by(cls, worker: Worker, steps: Sequence[str]) -> "Runtime":
@@ -36,15 +38,18 @@ class Runtime:
         paths: Sequence[str] = (),
         on_line: OnLine | None = None,
         keep_changes: bool = False,
+        cwd: Path | None = None,
+        sinks: Sinks | None = None,
     ) -> int:
         """Run with the recipe's env and secrets over `env`. `keep_changes` commits a container's result."""
         env = {**(env or {}), **self.worker.env}
         if self.image:
-            return self._run_in_container(self.image, argv, env, paths, on_line, keep_changes)
+            inside = ["/bin/sh", "-c", 'cd "$0" && exec "$@"', str(cwd), *argv] if cwd else argv
+            return self._run_in_container(self.image, inside, env, paths, on_line, keep_changes, sinks)
         if self.venv:
             path = env.get("PATH") or os.environ.get("PATH", os.defpath)
             env |= {"VIRTUAL_ENV": self.venv, "PATH": f"{self.venv}/bin:{path}"}
-        return self.worker.run(argv, env, on_line=on_line, keep_children=keep_changes)
+        return self.worker.run(argv, env, on_line=on_line, keep_children=keep_changes, cwd=cwd, sinks=sinks)
 
     def _run_in_container(
         self,
@@ -54,10 +59,11 @@ class Runtime:
         paths: Sequence[str],
         on_line: OnLine | None,
         keep_changes: bool,
+        sinks: Sinks | None,
     ) -> int:
         worker = self.worker
-        name = docker.container_of(worker.task)
-        env_file = worker.task.folder / "env.sh"
+        name = docker.container_of(worker.task) + ("-2" if self.second else "")
+        env_file = worker.task.folder / f"env{'-2' if self.second else ''}.sh"
         options = worker.surroundings["docker"]
         run = docker.run_argv(worker.layout, name, image, options, paths, str(env_file), argv)
         docker.remove_container(name)
@@ -65,7 +71,7 @@ class Runtime:
             write_private(
                 env_file, "".join(f"export {key}={shlex.quote(value)}\n" for key, value in env.items())
             )
-            status = worker.run([*docker.command(), *run], on_line=on_line)
+            status = worker.run([*docker.command(), *run], on_line=on_line, sinks=sinks)
             if keep_changes and status == 0:
                 self.image = worker.check("docker commit", [*docker.command(), "commit", name])[-1].strip()
             return status

@@ -1,9 +1,10 @@
 """The deployment's secrets: one 0600 file, and keeping its values out of everything else."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .layout import Layout, read_json, write_json
 
+OF_A_TASK = "secrets.json"  # in its folder, while it runs
 _SHORTEST_REDACTED = 4  # hiding every "1" in a log would hide the log
 
 
@@ -30,3 +31,22 @@ class Redactor:
         for part in self._parts:
             text = text.replace(part, "***")
         return text
+
+    def streaming(self, write: Callable[[bytes], object], shortest: int) -> Callable[[bytes], None]:
+        """For output that comes in pieces. Only what may be the start of a secret is held back."""
+        parts, held = (
+            [part.encode(errors="surrogateescape") for part in self._parts if len(part) >= shortest],
+            b"",
+        )
+
+        def sink(data: bytes) -> None:
+            nonlocal held
+            text = held + data
+            for part in parts:
+                text = text.replace(part, b"***")
+            begun = (n for part in parts for n in range(1, len(part)) if data and text.endswith(part[:n]))
+            cut = len(text) - max(begun, default=0)
+            write(text[:cut])
+            held = text[cut:]
+
+        return sink

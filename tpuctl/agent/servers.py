@@ -7,7 +7,9 @@ import re
 import shutil
 import socket
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from . import docker, secrets
 from .layout import Layout, read_json, write_json
@@ -33,14 +35,19 @@ def ensure(layout: Layout, specs: list[ServerSpec], restart: bool) -> list[str]:
     started = []
     for spec in specs:
         task = Task(layout, "servers", spec["name"])
-        runs = [Task(layout, "steps", name).state().get("run") for name in spec["uses"]]
-        wanted = fingerprint(spec, runs, read_json(layout.surroundings, None), _secrets_version(layout))
+        wanted = fingerprint_of(layout, spec)
         state = task.state()
         if restart or state["status"] != "running" or state["fingerprint"] != wanted:
             _stop(task)
             task.start(spec, wanted)
             started.append(task.name)
     return started
+
+
+def fingerprint_of(layout: Layout, spec: Mapping[str, Any]) -> str:
+    """Of all that a running process has taken in, and would not see change."""
+    runs = [Task(layout, "steps", name).state().get("run") for name in spec["uses"]]
+    return fingerprint(spec, runs, read_json(layout.surroundings, None), _secrets_version(layout))
 
 
 def stop_all(layout: Layout) -> None:

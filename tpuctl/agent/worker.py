@@ -21,6 +21,7 @@ from .protocol import AgentError, Json, Surroundings
 from .tasks import Task
 
 OnLine = Callable[[str], None]
+Sinks = tuple[Callable[[bytes], None], Callable[[bytes], None]]  # for stdout and stderr. Each ends with b""
 _LONGEST_LINE = 1_000_000
 _GRACE_SECONDS = 20
 
@@ -34,7 +35,7 @@ class Worker:
         self.task = task
         self.layout = task.layout
         self.surroundings: Surroundings = read_json(task.layout.surroundings, None)
-        held = secrets.load(task.layout)
+        held = {**secrets.load(task.layout), **read_json(task.folder / secrets.OF_A_TASK, {})}
         self.env = {**self.surroundings["env"], **held}
         self.redact = secrets.Redactor(held.values())
         self.log = CappedLog(task.log, self.redact)
@@ -79,8 +80,9 @@ class Worker:
         cwd: Path | None = None,
         on_line: OnLine | None = None,
         keep_children: bool = False,
+        sinks: Sinks | None = None,
     ) -> int:
-        """Run a command with its output in the log. What it leaves running is ended with it."""
+        """Run a command, with its output in the log or `sinks`. What it leaves running ends with it."""
         self.log.line(f"$ {shlex.join(argv)}")
         try:
             process = subprocess.Popen(
@@ -89,20 +91,25 @@ class Worker:
                 cwd=cwd or self.layout.work,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stderr=subprocess.PIPE if sinks else subprocess.STDOUT,
                 start_new_session=True,
                 preexec_fn=_ends_with_parent(),
             )
         except (FileNotFoundError, PermissionError) as error:
             raise AgentError(f"Cannot run {argv[0]} on the VM: {error.strerror}.") from None
-        reader = threading.Thread(target=self._copy, args=(process.stdout, on_line), daemon=True)
-        reader.start()
+        readers = [threading.Thread(target=self._copy, args=(process.stdout, on_line), daemon=True)]
+        if sinks:
+            pairs = zip((process.stdout, process.stderr), sinks, strict=True)
+            readers = [threading.Thread(target=_pour, args=pair, daemon=True) for pair in pairs]
+        for reader in readers:
+            reader.start()
         try:
             return process.wait()
         finally:
             if process.poll() is None or not keep_children:
                 _end_group(process)
-            reader.join(timeout=2)  # a daemon left by a set-up script may hold the pipe for good
+            for reader in readers:
+                reader.join(timeout=2)  # a daemon left by a set-up script may hold the pipe for good
 
     def _copy(self, output: IO[bytes], on_line: OnLine | None) -> None:
         text = io.TextIOWrapper(output, encoding="utf-8", errors="replace")  # \r ends a line too
@@ -110,6 +117,12 @@ class Worker:
             self.log.line(line.rstrip("\n"))
             if on_line:
                 on_line(line.rstrip("\n"))
+
+
+def _pour(output: IO[bytes], sink: Callable[[bytes], None]) -> None:
+    while data := os.read(output.fileno(), 1 << 16):
+        sink(data)
+    sink(b"")
 
 
 def require_success(what: str, status: int, hint: str | None = None) -> None:

@@ -54,11 +54,11 @@ def differences(results: list[Result]) -> list[str]:
             "output_tokens",
             "rates",
             "concurrency",
-            "prompts",
             "targets",
             "reuse_cache",
         )
     }
+    values["prompts"] = [result.provenance.get("prompts_sha256") for result in results]
     values["where the requests were sent from"] = [result.source == "vm" for result in results]
     unlike = [key for key, each in values.items() if any(value != each[0] for value in each)]
     return [f"The runs differ in {', '.join(unlike)}, so they did not do the same work."] if unlike else []

@@ -1,5 +1,7 @@
 """All runs against one running server, each after its warm-up."""
 
+import hashlib
+import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +33,9 @@ def measure(
     dialect = endpoint.learn(subject.ask, subject.model)
     require_room(settings, own, dialect.context)
     result.provenance.setdefault("model", dialect.model)
+    result.provenance["prompts_sha256"] = (
+        hashlib.sha256(json.dumps(own).encode()).hexdigest() if own else None
+    )
     if dialect.sandbox:  # also when it is reached by --url
         result.sandbox = True
         result.note(SANDBOX_NOTICE)
@@ -64,7 +69,7 @@ def measure(
             line.failed = not run.figures["completed"]
     if prompts := workload.probes(settings, own):
         with step(emit, "Greedy answers"):
-            tokens = min(settings.output_tokens, _GREEDY_TOKENS)
+            tokens = _GREEDY_TOKENS  # the same for every workload, so that any two can be compared
             answers = {
                 prompt: endpoint.greedy_answer(subject.ask, dialect, prompt, tokens) for prompt in prompts
             }

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +12,7 @@ import typer
 from tpuctl import paths
 from tpuctl.cli import options
 from tpuctl.cli.session import session
-from tpuctl.errors import UsageError
+from tpuctl.errors import RecipeError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.recipe.bench import Bench
@@ -93,6 +94,12 @@ def bench(
             raise UsageError(
                 f"Here --set is for `bench` only, not {others[0]}.", "Use --sweep, or `tpuctl restart --set`."
             )
+        if prompts and input_tokens:
+            raise UsageError("--input-tokens is for random prompts, and --prompts have their own lengths.")
+        if bare := [one for one in [*(targets or []), *(sweeps or [])] if "=" not in one]:
+            raise UsageError(
+                f"{bare[0]} has no value.", "Examples: --target ttft=500ms --sweep max-num-seqs=64,128"
+            )
         plain = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
         plain |= {"rates": rates, "concurrency": concurrency, "prompts": prompts}
         changes = [
@@ -140,7 +147,7 @@ def compare(
 
         from tpuctl.bench import compare as comparing
         from tpuctl.bench import report, result
-        from tpuctl.cli.bench_output import as_text
+        from tpuctl.cli.bench_output import as_text, require_folder
 
         run.creates_nothing = True
         results = [result.load(file) for file in files]
@@ -152,6 +159,7 @@ def compare(
                 raise UsageError(
                     f"--output is the HTML report, and would replace {output}.", "End it in .html."
                 )
+            require_folder(output.parent)
             output.write_text(report.page(results), encoding="utf-8")
         document = {
             "results": [one.model_dump(mode="json") for one in results],
@@ -166,4 +174,9 @@ def compare(
 def _settings(base: object, changes: list[str]) -> "Bench":
     from tpuctl.recipe.loader import Overrides, reload
 
-    return reload({"name": "bench", "tpu": {"type": "v6e-1"}, "bench": base}, Overrides(changes)).bench
+    try:
+        return reload({"name": "bench", "tpu": {"type": "v6e-1"}, "bench": base}, Overrides(changes)).bench
+    except RecipeError as error:
+        raise UsageError(
+            re.sub(r"(the recipe|--set \S+): ", "", error.message), "See `tpuctl bench --help`."
+        ) from None

@@ -66,15 +66,19 @@ def stem_for(output: Path | None, result: Result) -> Path:
         stem = output.with_suffix("")
     else:
         stem = (output or Path()) / name
-    try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot make {stem.parent}: {error.strerror}.", "Choose another --output."
-        ) from None
-    if not os.access(stem.parent, os.W_OK):
-        raise UsageError(f"Cannot write in {stem.parent.absolute()}.", "Choose another --output.")
+    if result.settings["prompts"] == os.path.abspath(f"{stem}.json"):
+        raise UsageError(f"The results would replace the prompts in {stem}.json.", "Choose another --output.")
+    require_folder(stem.parent)
     return stem
+
+
+def require_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make {folder}: {error.strerror}.", "Choose another --output.") from None
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"Cannot write in {folder.absolute()}.", "Choose another --output.")
 
 
 def measure_and_save(
@@ -103,7 +107,11 @@ def conclude(run: Session, result: Result, stem: Path, work: Callable[[], None])
 
 def as_text(results: list[Result]) -> str:
     parts = [SANDBOX_NOTICE if any(result.sandbox for result in results) else ""]
-    parts.append(f"{table(tables.speed(results))}\n{tables.SPEED_KEY}")
+    rows = tables.speed(results)  # in two, to fit a terminal
+    parts += [
+        table([row[:-3] for row in rows]),
+        f"{table([[row[0], *row[-3:]] for row in rows])}\n{tables.SPEED_KEY}",
+    ]
     if rows := tables.cost(results):
         parts.append(f"{table(rows)}\n{tables.COST_KEY}")
     parts += ["\n".join(tables.problems(results)), "\n".join(tables.remarks(results))]
@@ -113,6 +121,9 @@ def as_text(results: list[Result]) -> str:
 def _verdict(result: Result) -> TpuctlError | None:
     if not any(run.figures["completed"] for run in result.runs):
         return ServerError("No request of the benchmark was answered.", "Its errors are in the results.")
-    if missed := [f"{run.title}: {miss}." for run in result.runs for miss in run.missed]:
+    missed = [f"{run.title}: {miss}." for run in result.runs for miss in run.missed]
+    if result.settings["at_least"] or result.settings["at_most"]:
+        missed += [f"{variant.title} was not measured." for variant in result.variants if variant.error]
+    if missed:
         return CheckFailedError("\n".join(missed), "The thresholds are bench.at_least and bench.at_most.")
     return None

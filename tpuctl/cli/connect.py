@@ -3,7 +3,7 @@
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 from typer.core import TyperCommand
@@ -11,6 +11,9 @@ from typer.core import TyperCommand
 from tpuctl.cli import options
 from tpuctl.cli.session import session
 from tpuctl.errors import UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.lifecycle.vm import Fleet, Vm
 
 OWN_FAILURE = 255
 COMMAND = "tpuctl.command"
@@ -74,6 +77,7 @@ def ssh(
     ctx: typer.Context,
     name: options.Name = None,
     terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")] = False,
+    worker: options.Worker = "0",
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -91,7 +95,16 @@ def ssh(
         with Fleet(deployment) as fleet:
             output = sys.stderr.buffer if as_json else sys.stdout.buffer
             with_terminal = terminal or (not command and sys.stdin.isatty())
-            status = run_attached(fleet.head.for_a_person(), command or None, with_terminal, output)
+            if worker != "all":
+                status = run_attached(
+                    fleet.chosen(worker)[0].for_a_person(), command or None, with_terminal, output
+                )
+            elif with_terminal or not command:
+                raise UsageError(
+                    "--worker all needs a command, and gives it no terminal.", "Give one after --."
+                )
+            else:
+                status = _on_every_host(fleet, command, output)
         if status == 127 and len(command) == 1 and " " in command[0]:
             run.context.say("That was run as one word. For a shell line, use: tpuctl ssh -- sh -c '...'")
         record = deployment.record
@@ -101,11 +114,38 @@ def ssh(
         raise typer.Exit(status)
 
 
+def _on_every_host(fleet: "Fleet", command: list[str], output: BinaryIO) -> int:
+    """All at once, since a JAX program waits for the others. The status is the first that is not 0."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    from tpuctl.cli.hosts import Prefixed
+
+    def run(vm: "Vm") -> int:
+        out, errors = Prefixed(output, vm.worker), Prefixed(sys.stderr.buffer, vm.worker)
+        process = vm.for_a_person().start(command)
+        process.drain_errors(errors)
+        process.end_input()
+        while data := process.read():
+            out(data)
+        status = process.wait()
+        out(b"")
+        errors(b"")
+        return status
+
+    fleet.each(lambda vm: vm.connect())  # so that a host that cannot be reached is named, and none starts
+    pool = ThreadPoolExecutor(len(fleet.vms))
+    try:
+        return next(filter(None, list(pool.map(run, fleet.vms))), 0)
+    finally:
+        pool.shutdown(wait=False)
+
+
 def cp(
     paths: Annotated[
         list[str], typer.Argument(metavar="SOURCE... TARGET", help="A path on the VM is NAME:PATH, or :PATH.")
     ],
     recursive: Annotated[bool, typer.Option("--recursive", "-r", hidden=True)] = False,  # folders always are
+    worker: options.Worker = "0",
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -123,14 +163,18 @@ def cp(
         if len(sources) > 1 and target and not target.endswith("/"):
             target += "/"
         deployment = run.deployment(target_name or source_names.pop() or None)
-        with Fleet(deployment) as fleet:
-            connection = fleet.head.for_a_person()
+
+        def copy(vm: "Vm") -> int:
+            connection = vm.for_a_person()
             if target_name is not None:
-                count = sum(transfer.upload(connection, Path(source), target) for _, source in sources)
-            else:
-                if target.endswith("/"):
-                    Path(target).mkdir(exist_ok=True)
-                count = sum(transfer.download(connection, source, Path(target)) for _, source in sources)
+                return sum(transfer.upload(connection, Path(source), target) for _, source in sources)
+            local = Path(target, f"host-{vm.worker}") if worker == "all" else Path(target)
+            if target.endswith("/") or worker == "all":
+                local.mkdir(parents=True, exist_ok=True)
+            return sum(transfer.download(connection, source, local) for _, source in sources)
+
+        with Fleet(deployment) as fleet:
+            count = sum(fleet.each(copy, fleet.chosen(worker)))
         run.context.say(f"Copied {count} file{'' if count == 1 else 's'}.")
         run.result(
             {"name": deployment.record.name, "files": count, "sandbox": deployment.record.sandbox}, None

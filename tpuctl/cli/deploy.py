@@ -135,7 +135,7 @@ def stop(name: options.Name = None, as_json: options.Json = False, verbose: opti
 
         deployment = run.deployment(name)
         with Fleet(deployment) as fleet:
-            stop_servers(deployment, fleet.head)
+            stop_servers(deployment, fleet)
         run.context.say(
             "The TPU is still billing. `tpuctl restart` serves again, and `tpuctl down` deletes it."
         )

@@ -15,6 +15,7 @@ from tpuctl.cli import (
     doctor,
     evaluate,
     init,
+    jobs,
     manage,
     observe,
     planning,
@@ -61,12 +62,14 @@ app.command()(evaluate.export)
 app.command()(bench.bench)
 app.command("bench compare")(bench.compare)
 app.command(cls=connect.TakesCommand)(smoke.smoke)
+app.command("run", cls=connect.TakesCommand)(jobs.run_script)
 app.command()(init.init)
 app.command()(recipes.recipes)
 app.command()(recipes.schema)
 app.command()(recipes.validate)
 app.command()(planning.plan)
 app.command()(doctor.doctor)
+app.add_typer(jobs.app, name="jobs")
 app.add_typer(sandbox.app, name="sandbox")
 
 
@@ -98,4 +101,8 @@ def main() -> None:
         path = getattr(getattr(problem, "ctx", None), "command_path", "tpuctl")
         if message := problem.format_message():
             Session("--json" in own, verbose=False).fail(UsageError(message, f"See `{path} --help`."))
-        sys.exit(connect.OWN_FAILURE if args[0] in ("ssh", "exec") and own != args else UsageError.exit_code)
+        sys.exit(
+            connect.OWN_FAILURE
+            if args[0] in ("ssh", "exec", "run") and (own != args or args[0] == "run")
+            else UsageError.exit_code
+        )

@@ -9,6 +9,7 @@ from tpuctl.cli import options
 from tpuctl.cli.session import Session, session
 from tpuctl.cli.text import printable, quoted, table
 from tpuctl.clock import span
+from tpuctl.errors import as_error
 
 if TYPE_CHECKING:
     from tpuctl.lifecycle.deployment import Deployment
@@ -30,7 +31,10 @@ def status(
             from tpuctl.cli.watch import watch
 
             run.refuse_json("--watch")
-            watch(run, run.deployment(name), interval)
+            try:
+                watch(run, run.deployment(name), interval)
+            except KeyboardInterrupt as interrupt:  # the usual way out
+                raise typer.Exit(as_error(interrupt).exit_code) from None
             return
         deployment = run.deployment(name)
         summary = lifecycle.status(deployment)
@@ -109,8 +113,9 @@ def logs(
     tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, help="Only the last lines.")] = None,
     step: Annotated[
         str | None,
-        typer.Option(help="Whose log: server, install, weights, devices, setup-host, setup-runtime."),
+        typer.Option(help="Whose log: server, install, weights, devices, setup-host, setup-runtime, ray."),
     ] = None,
+    worker: options.Worker = "0",
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -123,13 +128,18 @@ def logs(
             run.refuse_json("--follow")
         deployment = run.deployment(name)
         with Fleet(deployment) as fleet:
-            source = lifecycle.choose(fleet.head, step)
-            if source.label != (step or "server") or deployment.record.sandbox:
-                run.context.say(f"The {source.label} log of {deployment.record.name}:")
-            lines = lifecycle.read(fleet.head, source, tail, follow)
+            vms = fleet.chosen(worker)
+            sources = fleet.each(lambda vm: lifecycle.choose(vm, step), vms)
+            if sources[0].label != (step or "server") or deployment.record.sandbox:
+                run.context.say(f"The {sources[0].label} log of {deployment.record.name}:")
+            streams = [
+                lifecycle.read(vm, source, tail, follow) for vm, source in zip(vms, sources, strict=True)
+            ]
+            lines = lifecycle.of_all_hosts(streams, follow) if worker == "all" else streams[0]
             if as_json:
                 run.result(
-                    {"step": source.label, "lines": list(lines), "sandbox": deployment.record.sandbox}, None
+                    {"step": sources[0].label, "lines": list(lines), "sandbox": deployment.record.sandbox},
+                    None,
                 )
             for line in lines:
                 print(printable(line), flush=follow)

@@ -62,3 +62,4 @@ SearchZone = Annotated[str | None, typer.Option("--zone", help="Look only in thi
 SkipChecks = Annotated[
     bool, typer.Option("--skip-checks", help="Only warn of a check that fails, and do not check the project.")
 ]
+Worker = Annotated[str, typer.Option("--worker", metavar="N|all", help="On a slice: which host, from 0.")]

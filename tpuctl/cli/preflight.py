@@ -8,7 +8,7 @@ from tpuctl.cli.session import Session
 from tpuctl.cloud.provider import Target
 from tpuctl.errors import UsageError
 from tpuctl.events import step
-from tpuctl.lifecycle import checks
+from tpuctl.lifecycle import checks, up
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.placement import no_project, place
 from tpuctl.lifecycle.plan import Plan, look_up_models, make_plan
@@ -63,6 +63,9 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
         plan.asks_the_parser = not (sandbox or situation.skip_checks)
         found += plan.access if not sandbox else [check for check in plan.access if check.status != "pass"]
         if sandbox:
+            from tpuctl.sandbox.overlay import ray_port
+
+            plan.ray_port = ray_port(existing)
             # On the stand-in's Hub, since the sandbox does not obey env.HF_ENDPOINT.
             real = look_up_models(requested, recipe, existing, situation.has_tpu, hub=plan.hub)
             plan.pins.current = real.pins.current | plan.pins.current
@@ -91,6 +94,19 @@ def enforce(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     if not (situation.sandbox or situation.has_tpu):
         run.context.say(prices.describe(result.cost).message)
     return result
+
+
+def new_short_lived(
+    run: Session, requested: Recipe, sandbox: bool, skip_checks: bool
+) -> tuple[Deployment, Preflight]:
+    """For a command that will delete it, and so must not be given one that is in use."""
+    if (namesake := run.context.store.named(requested.name)) and namesake.state != "deleted":
+        raise UsageError(
+            f"{requested.name} exists already, and this would delete it.", "Choose another --name."
+        )
+    checked = enforce(run, requested, Situation(None, False, sandbox, skip_checks))
+    run.current = up.new_deployment(run.context, checked.plan, checked.target)
+    return run.current, checked
 
 
 def for_restart(run: Session, deployment: Deployment, requested: Recipe, skip_checks: bool = False) -> Plan:

@@ -71,6 +71,11 @@ class Session:
         review = None if skip_checks else functools.partial(flag_problems, pins_of=pins_of)
         return load(reference, overrides, paths.defaults_file(), review)
 
+    def close(self) -> None:
+        self.progress.pause()
+        if "wiring" in vars(self):
+            self.wiring.close()
+
     def refuse_json(self, mode: str) -> None:
         if self.as_json:
             raise UsageError(f"--json does not work with {mode}.", "Leave one of them out.")
@@ -84,11 +89,14 @@ class Session:
 
     def conclude(self, document: dict[str, Any], text: str, error: TpuctlError | None) -> None:
         """A report is worth having even when what it finds is a failure."""
-        if not (error and self.as_json):
+        if not error:
             self.result(document, text)
-        if error:
-            self.findings = document
-            raise error
+            return
+        self.findings = document
+        with contextlib.suppress(OSError):  # a closed pipe must not turn it into a success
+            if not self.as_json:
+                self.result(document, text)
+        raise error
 
     def show(self, error: TpuctlError) -> None:
         """What happened and what to do. It is shown once, though a question may need it early."""
@@ -170,10 +178,12 @@ def session(as_json: bool, verbose: bool, failure_code: int | None = None) -> It
     except BaseException as cause:
         error = as_error(cause)
         current.fail(error)
+        try:
+            sys.stdout.flush()
+        except OSError:  # or Python would try again at its exit, and change the status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(
             error.exit_code if error.exit_code > 128 else failure_code or error.exit_code
         ) from None
     finally:
-        current.progress.pause()
-        if "wiring" in vars(current):
-            current.wiring.close()
+        current.close()

@@ -52,7 +52,12 @@ class Smoke:
             folder,
             report,
         )
-        benches = recipe.serve and (with_bench or recipe.bench.at_least or recipe.bench.at_most)
+        benches = with_bench or recipe.bench.at_least or recipe.bench.at_most
+        if benches and not recipe.serve:
+            raise UsageError(
+                f"{recipe.name} has no server to benchmark.",
+                "Add `serve`, or leave out --bench and the thresholds.",
+            )
         names = [
             "Up",
             *(NAMES if recipe.serve else []),
@@ -70,7 +75,7 @@ class Smoke:
     def run(self, skip_checks: bool) -> None:
         self._skip_checks = skip_checks
         for folder in (self._folder, self._report.parent):
-            folder.mkdir(parents=True, exist_ok=True)
+            bench_output.require_folder(folder)
         error = None
         try:
             self._case("Up", self._up)

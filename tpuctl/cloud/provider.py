@@ -59,6 +59,7 @@ class TpuRequest:
 class Host:
     address: str
     ssh_port: int | None = None  # None: whatever the recipe says
+    internal_address: str | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,9 @@ class Survey(Protocol):
         """The limit in each zone, in the unit of the type's name. -1 is no limit, and None is not stated."""
 
     def bucket_regions(self, bucket: str) -> list[str]: ...
+
+    def read_object(self, url: str) -> bytes | None:
+        """None if the bucket does not have it."""
 
 
 class Provider(Protocol):

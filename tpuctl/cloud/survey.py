@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import quote
 
 import requests
 
@@ -74,6 +75,27 @@ class GoogleSurvey:
             raise CloudError("It does not exist, or this account may not see where it is.") from None
         places = found.get("customPlacementConfig", {}).get("dataLocations") or [found.get("location", "?")]
         return [place.lower() for place in places]
+
+    def read_object(self, url: str) -> bytes | None:
+        bucket, _, name = url.removeprefix("gs://").partition("/")
+        address = f"{self._endpoint('storage')}/b/{bucket}/o/{quote(name, safe='')}"
+
+        def call() -> bytes | None:
+            # Not through the session's hook, which takes every reply for JSON.
+            reply = self._session.get(
+                address, params={"alt": "media"}, timeout=60, hooks={"response": lambda *_, **__: None}
+            )
+            if reply.status_code == 404:
+                return None
+            reply.raise_for_status()
+            return reply.content
+
+        try:
+            return calls.once(call, self._project)
+        except AccessError:
+            raise AccessError(
+                f"This account may not read {url}.", "It needs roles/storage.objectViewer."
+            ) from None
 
     def _endpoint(self, api: str) -> str:
         if self._serves_all:

@@ -147,7 +147,7 @@ def _resource(
 def _node(node: Json, created_at: datetime | None) -> Node:
     ports = [int(port) for port in node.get("metadata", {}).get(SSH_PORTS_KEY, "").split()]
     hosts = [
-        Host(address, ports[worker] if worker < len(ports) else None)
+        Host(address, ports[worker] if worker < len(ports) else None, endpoint.get("ipAddress"))
         for worker, endpoint in enumerate(node.get("networkEndpoints", []))
         if (address := endpoint.get("accessConfig", {}).get("externalIp") or endpoint.get("ipAddress"))
     ]

@@ -13,9 +13,9 @@ from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.pins import Pins
 from tpuctl.lifecycle.plan import Plan
-from tpuctl.preflight import flags, project
+from tpuctl.preflight import flags, project, sizing
 from tpuctl.preflight.check import Check, Started
-from tpuctl.preflight.fit import Fit, without_facts
+from tpuctl.preflight.fit import Fit, across_hosts, without_facts
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.install import Install
@@ -73,6 +73,11 @@ def check_fit(plan: Plan, prices: Prices) -> list[Check]:
             )
         else:
             found += without_facts(server, shape)
+            found += across_hosts(
+                {**sizing.default_args(args, None, shape.devices_per_host, None, shape.hosts), **args},
+                shape,
+                0,
+            )
     return found
 
 

@@ -9,9 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from tpuctl.lifecycle.deployment import Deployment
-from tpuctl.lifecycle.pins import Pins
-from tpuctl.lifecycle.plan import model_pin
-from tpuctl.recipe.loader import reload
 
 PLACEHOLDER_KEY = "not-needed"
 _GRACE_SECONDS = 2
@@ -23,25 +20,32 @@ def api_key(deployment: Deployment) -> str | None:
     )
 
 
+def endpoint_variables(deployment: Deployment, url: str) -> dict[str, str]:
+    record = deployment.record
+    server = record.effective["serve"][0]
+    tokenizer, name = server["args"].get("tokenizer"), server["name"] or server["model"]
+    pin = None if tokenizer else record.pins.get(f"model:{server['model']}")
+    return {
+        "OPENAI_BASE_URL": url,
+        "OPENAI_API_BASE": url,
+        "OPENAI_API_KEY": PLACEHOLDER_KEY,
+        "OPENAI_MODEL": name,
+        "TPUCTL_MODEL": name,
+        "TPUCTL_TOKENIZER": str(tokenizer or server["model"]),
+        "TPUCTL_TOKENIZER_REVISION": pin.value["commit"] if pin else "main",
+    }
+
+
 def environment(deployment: Deployment, url: str | None) -> dict[str, str]:
     """The user's own OPENAI_API_KEY is replaced, so that it is never sent to the VM."""
-    record = deployment.record
-    found = {"TPUCTL_NAME": record.name}
+    found = {"TPUCTL_NAME": deployment.record.name}
     if url:
-        server = reload(record.effective).serve[0]
-        tokenizer = server.args.get("tokenizer")
-        commit = None if tokenizer else (Pins(record.pins).get(*model_pin(server)) or {}).get("commit")
         direct = ",".join(
             filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
         )
+        found |= endpoint_variables(deployment, url)
         found |= {
-            "OPENAI_BASE_URL": url,
-            "OPENAI_API_BASE": url,
             "OPENAI_API_KEY": api_key(deployment) or PLACEHOLDER_KEY,
-            "OPENAI_MODEL": server.served_name,
-            "TPUCTL_MODEL": server.served_name,
-            "TPUCTL_TOKENIZER": str(tokenizer or server.model),
-            "TPUCTL_TOKENIZER_REVISION": commit or "main",
             "no_proxy": direct,
             "NO_PROXY": direct,
         }
@@ -50,16 +54,25 @@ def environment(deployment: Deployment, url: str | None) -> dict[str, str]:
 
 def run(argv: Sequence[str], env: dict[str, str], output: IO[str], patient: bool) -> int:
     """The status as a shell would give it. `patient`: Ctrl-C is the command's own business."""
+    # On a terminal it must stay in our process group, to read keys and get Ctrl-C.
+    group = None if _has_the_terminal() else 0
     with ThreadPoolExecutor(1) as pool:  # a signal that landed inside Popen would lose the process
-        starting = pool.submit(subprocess.Popen, argv, env={**os.environ, **env}, stdout=output)
+        starting = pool.submit(
+            subprocess.Popen, argv, env={**os.environ, **env}, stdout=output, process_group=group
+        )
         try:
             status = _wait(starting.result(), patient)
-        finally:
-            for number in (signal.SIGTERM, signal.SIGKILL):
-                starting.result().send_signal(number)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    starting.result().wait(_GRACE_SECONDS)
+        except BaseException:
+            _end(starting.result(), whole_group=group == 0)
+            raise
     return 128 - status if status < 0 else status
+
+
+def _end(process: "subprocess.Popen[Any]", whole_group: bool) -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, number) if whole_group else process.send_signal(number)
+            process.wait(_GRACE_SECONDS)
 
 
 def _wait(process: "subprocess.Popen[Any]", patient: bool) -> int:
@@ -73,6 +86,6 @@ def _wait(process: "subprocess.Popen[Any]", patient: bool) -> int:
 
 def _has_the_terminal() -> bool:
     """If so, the command has had the same Ctrl-C."""
-    with contextlib.suppress(OSError):
-        return os.tcgetpgrp(0) == os.getpgrp()
+    with contextlib.suppress(OSError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False

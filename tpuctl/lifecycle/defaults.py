@@ -40,7 +40,7 @@ def certain_version(install: Install, pins: Pins) -> str | None:
 def server_args(plan: Plan, server: Server, facts: ModelFacts | None, devices_seen: int = 1) -> Args:
     shape = accelerators.lookup(plan.recipe.tpu.type)
     devices, hbm_gib = (shape.devices_per_host, shape.family.hbm_gib) if shape else (devices_seen, None)
-    chosen = sizing.default_args(server.args, facts, devices, hbm_gib)
+    chosen = sizing.default_args(server.args, facts, devices, hbm_gib, shape.hosts if shape else 1)
     pinned: Args = plan.pins.keep(*_args_pin(plan, server), chosen)
     return pinned
 

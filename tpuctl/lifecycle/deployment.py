@@ -105,6 +105,7 @@ class Deployment:
                         node_uid=resource.node.uid,
                         worker=worker,
                         address=host.address,
+                        internal_address=host.internal_address,
                         port=host.ssh_port or record.effective["ssh"]["port"],
                         host_key=keys.get((resource.node.uid, worker)),
                     )

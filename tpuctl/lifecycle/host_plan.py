@@ -16,6 +16,8 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
 
 Results = Mapping[str, Json]  # by step name
+# The server's container must be as if it were inside Ray's: they share sockets, memory and process ids.
+_FOR_RAY = ["--ipc", "host", "--pid", "host", "--volume", "/tmp/ray:/tmp/ray"]
 FLAGS_STEP, CACHE_STEP = "flags", "cache"
 
 
@@ -37,11 +39,28 @@ def cache_folder(recipe: Recipe) -> str:
     return f"cache/{'container' if recipe.install.method == 'docker' else 'host'}"
 
 
+def own_chips(chips: Sequence[int], port: int = 8476) -> dict[str, str]:
+    """For a process that has these chips of its host to itself. tpu-inference's workers set the same."""
+    return {
+        "TPU_VISIBLE_CHIPS": ",".join(map(str, chips)),
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": f"1,{len(chips)},1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_PORT": str(port),
+        "TPU_PROCESS_ADDRESSES": f"localhost:{port}",
+        "CLOUD_TPU_TASK_ID": "0",
+    }
+
+
 def surroundings(recipe: Recipe) -> Surroundings:
     install = recipe.install
+    shared = _FOR_RAY if accelerators.hosts_of(recipe.tpu.type) > 1 else []
     return {
         "env": recipe.env,
-        "docker": {"shm_size": install.shm_size, "mounts": install.mounts, "args": install.docker_args},
+        "docker": {
+            "shm_size": install.shm_size,
+            "mounts": install.mounts,
+            "args": [*shared, *install.docker_args],
+        },
     }
 
 
@@ -100,7 +119,11 @@ def steps(plan: Plan) -> list[StepSpec]:
         add(CACHE_STEP, "compile_cache", where, {}, runtime, [])
     if install.check_devices:
         shape = accelerators.lookup(plan.recipe.tpu.type)
-        count = {"count": shape and shape.devices_per_host}
+        count: Json = {"count": shape and shape.devices_per_host}
+        if (
+            shape and shape.hosts > 1
+        ):  # each alone, as a pipeline's stages run, so that none waits for the others
+            count |= {"env": own_chips(range(shape.chips // shape.hosts))}
         add("devices", "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
     for server in plan.recipe.serve:
         if server.from_hub:

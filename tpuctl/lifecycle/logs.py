@@ -1,6 +1,7 @@
 """Reading the logs that are on the VM."""
 
 import contextlib
+import queue
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +29,8 @@ class LogSource:
 
 
 def sources(status: Json) -> list[LogSource]:
-    return [LogSource(group, name) for group in ("servers", "steps") for name in status[group]]
+    ray = [] if status["cluster"]["status"] == "absent" else [LogSource("cluster", "ray")]
+    return [LogSource(group, name) for group in ("servers", "steps") for name in status[group]] + ray
 
 
 def choose(vm: Vm, step: str | None) -> LogSource:
@@ -38,14 +40,16 @@ def choose(vm: Vm, step: str | None) -> LogSource:
     if step:
         matching = [source for source in found if source.label == step]
     else:
-        states = {source: status[source.group][source.name] for source in found}
+        states = {source: status[source.group].get(source.name) for source in found}
         failed = [s for s in found if s.group == "steps" and states[s]["status"] == "failed"]
         busy = [
             s
             for s in found
             if s.group == "steps" and states[s]["status"] == "running" and not states[s]["waiting"]
         ]
-        matching = failed or busy or [s for s in found if s.label in ("server", "install")]
+        matching = (
+            failed or busy or [s for label in ("server", "ray", "install") for s in found if s.label == label]
+        )
     if not matching:
         labels = ", ".join(source.label for source in found)
         raise UsageError(
@@ -68,6 +72,27 @@ def read(vm: Vm, source: LogSource, tail: int | None, follow: bool = False) -> I
         answer.process.wait()
     finally:
         answer.process.close()
+
+
+def of_all_hosts(streams: list[Iterator[str]], follow: bool) -> Iterator[str]:
+    """Each line behind its host's number: host after host, or as they come."""
+    if not follow:
+        yield from (f"[{worker}] {line}" for worker, stream in enumerate(streams) for line in stream)
+        return
+    lines: queue.Queue[str | None] = queue.Queue(1000)
+
+    def copy(worker: int) -> None:
+        try:
+            for line in streams[worker]:
+                lines.put(f"[{worker}] {line}")
+        except TpuctlError as error:
+            lines.put(f"[{worker}] {error.message}")
+        lines.put(None)
+
+    for worker in range(len(streams)):
+        threading.Thread(target=copy, args=(worker,), daemon=True).start()
+    for _ in streams:
+        yield from iter(lines.get, None)
 
 
 def save(deployment: Deployment, seconds: float) -> Path | None:

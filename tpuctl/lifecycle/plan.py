@@ -34,6 +34,7 @@ class Plan:
     needs_token: list[str] = field(default_factory=list)  # models
     facts: dict[str, ModelFacts] = field(default_factory=dict)  # by `version_of`
     access: list[Check] = field(default_factory=list)
+    ray_port: int | None = 6379  # for serving on a slice. None where there is no Ray
     asks_the_parser: bool = False  # before a running server is stopped
 
     @property

@@ -41,7 +41,9 @@ def commands(plan: Plan) -> list[list[str]]:
     for server in plan.recipe.serve:
         chosen = defaults.planned_args(plan, server)
         if chosen is None:
-            chosen = sizing.default_args(server.args, None, shape.devices_per_host if shape else 1, None)
+            chosen = sizing.default_args(
+                server.args, None, shape.devices_per_host if shape else 1, None, shape.hosts if shape else 1
+            )
         lines.append(ENGINES[server.engine].command(server, _weights_path(plan, server), chosen))
     return lines
 

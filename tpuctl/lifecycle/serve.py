@@ -6,26 +6,28 @@ from tpuctl.agent.protocol import Json, ServerSpec, TaskState
 from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ServerError, TpuctlError
 from tpuctl.events import Step, step
-from tpuctl.lifecycle import explain, host_plan
+from tpuctl.lifecycle import cluster, explain, host_plan
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
 from tpuctl.lifecycle.plan import Plan
-from tpuctl.lifecycle.vm import Vm
+from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.recipe.loader import reload
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import ServerRecord
 
 _HUNG_SECONDS = 60  # without health, for a server that once had it
 _RESTARTS = 2
+_CLUSTER_SECONDS = 15
 
 
 class Serving:
-    def __init__(self, deployment: Deployment, plan: Plan, head: Vm, deadline: float) -> None:
+    def __init__(self, deployment: Deployment, plan: Plan, fleet: Fleet, deadline: float) -> None:
         self._deployment = deployment
         self._clock = deployment.context.clock
         self._plan = plan
-        self._head = head
+        self._head = fleet.head
+        self._cluster = cluster.Cluster(deployment, plan, fleet) if cluster.is_wanted(plan) else None
         self._deadline = deadline
         self._specs: list[ServerSpec] = []
 
@@ -44,12 +46,17 @@ class Serving:
                 )
                 for server, spec in zip(servers, self._specs, strict=True)
             ]
+        if self._cluster:
+            self._cluster.converge(self._specs[0], self._deadline)
+            self._specs[0]["env"] |= self._cluster.environment(0)
         if self._start(restart):
             self._deployment.note_state("starting")
         for server, recorded in zip(servers, self._deployment.record.servers, strict=True):
             try:
                 self._await_ready(server, recorded)
             except ServerError as error:
+                if self._cluster:
+                    self._cluster.require_whole()  # a lost host is the better explanation
                 source = LogSource("servers", recorded.task)
                 raise explain.explained(error, self._deployment.record, self._head, source) from None
 
@@ -70,7 +77,7 @@ class Serving:
                 line.outcome = _prove(self._deployment, self._head, server, recorded.task, run, seconds)
 
     def _await_health(self, recorded: ServerRecord, line: Step) -> str:
-        restarts = 0
+        restarts, looked = 0, 0.0
         for waited in self._clock.polls(self._deadline - self._clock.monotonic(), slowest=0.25):
             self._deployment.require_wanted()
             state: TaskState = self._head.call("status")["servers"][recorded.task]
@@ -78,6 +85,9 @@ class Serving:
                 return state["run"]
             if state["status"] == "failed":
                 raise ServerError(state["error"]["message"], state["error"]["hint"] or self._fix_hint())
+            if self._cluster and waited - looked > _CLUSTER_SECONDS:  # vLLM may wait for a lost host for good
+                looked = waited
+                self._cluster.require_whole()
             hung = (
                 state["run"] == recorded.verified_run
                 and not state.get("recovering")
@@ -131,9 +141,9 @@ def _first_words(text: str, key: str) -> str:
         raise ServerError(f"The server's first answer has no `{key}`: {text[:500]}") from None
 
 
-def stop_servers(deployment: Deployment, head: Vm) -> None:
+def stop_servers(deployment: Deployment, fleet: Fleet) -> None:
     if not deployment.record.effective["serve"]:
         raise TpuctlError(f"{deployment.record.name} is a bare TPU and has no server to stop.")
     with deployment.exclusive(), step(deployment.context.emit, "Stop the server"):
-        head.call("stop")
+        fleet.each(lambda vm: vm.call("stop"))
         deployment.note_state("stopped")

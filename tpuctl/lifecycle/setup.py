@@ -6,7 +6,7 @@ from tpuctl.agent.protocol import Json, StepSpec, TaskState
 from tpuctl.clock import span
 from tpuctl.errors import InstallError
 from tpuctl.events import StepEvent, StepStatus, step
-from tpuctl.lifecycle import explain, host_plan, jobs
+from tpuctl.lifecycle import cluster, explain, host_plan, jobs
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
@@ -26,6 +26,7 @@ APPLIED_FIELDS = (
     "servers",
     "upload_digests",
     "booted_at",
+    "ray_port",
     "startup",
 )
 _RESUMES = 3
@@ -51,9 +52,12 @@ def finish(
     clock = deployment.context.clock
     steps = host_plan.steps(plan)
     resumes = 0
-    for _ in clock.polls(deadline - clock.monotonic(), slowest=0.25):
+    latest: dict[int, Json] = {}
+    for _ in clock.polls(deadline - clock.monotonic(), slowest=min(0.25 * len(fleet.vms), 5)):
         deployment.require_wanted()
-        statuses = fleet.each(lambda vm: vm.call("status"))
+        busy = [vm for vm in fleet.vms if not _has_finished(latest.get(vm.worker), steps)]
+        latest |= fleet.each(lambda vm: (vm.worker, vm.call("status")), busy)
+        statuses = [latest[vm.worker] for vm in fleet.vms]
         states = {
             spec["name"]: [host["steps"].get(spec["name"], {"status": "absent"}) for host in statuses]
             for spec in steps
@@ -81,15 +85,23 @@ def finish(
     )
 
 
-def save_compile_cache(deployment: Deployment, plan: Plan, head: Vm, results: Results) -> None:
+def _has_finished(status: Json | None, steps: list[StepSpec]) -> bool:
+    return status is not None and all(
+        status["steps"].get(s["name"], {}).get("status") == "done" for s in steps
+    )
+
+
+def save_compile_cache(deployment: Deployment, plan: Plan, fleet: Fleet, results: Results) -> None:
     """Once the server has answered, it has compiled what a next TPU needs."""
     if restored := results.get(host_plan.CACHE_STEP):
         spec = {"kind": "save_cache", "url": restored["url"], "folder": host_plan.cache_folder(plan.recipe)}
-        with (
-            step(deployment.context.emit, "Save the cache") as line,
-            jobs.temporary(deployment, head, "cache") as job,
-        ):
-            saved = job.run(spec, line.progress)
+
+        def save(vm: Vm) -> Json:  # each stage of a pipeline compiles its own
+            with jobs.temporary(deployment, vm, "cache") as job:
+                return job.run(spec, lambda _: None)
+
+        with step(deployment.context.emit, "Save the cache") as line:
+            saved = fleet.each(save)[0]
             line.outcome, line.changed = saved["summary"], not saved["summary"].startswith("0 ")
         if saved.get("warning"):
             deployment.context.warn(saved["warning"])
@@ -101,12 +113,13 @@ def applied(record: Record) -> Json:
 
 
 def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpec]) -> set[str]:
+    shared = cluster.secret(fleet) if cluster.is_wanted(plan) else {}
     request = {
         "steps": steps,
         "surroundings": host_plan.surroundings(plan.recipe),
         "recipe": applied(deployment.record),
-        "secret_names": plan.secret_names,
-        "secret_values": plan.secret_values,
+        "secret_names": [*plan.secret_names, *shared],
+        "secret_values": {**plan.secret_values, **shared},
     }
 
     def apply(vm: Vm) -> list[str]:
@@ -114,7 +127,7 @@ def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpe
         if uploads and (folder := vm.call("uploads", {"steps": steps})["folder"]):
             for index, upload in enumerate(uploads):
                 transfer.upload(vm.connect(), Path(upload.source), f"{folder}/{index}")
-        names: list[str] = vm.call("apply", request, timeout=300)["started"]
+        names: list[str] = vm.call("apply", {**request, "worker": vm.worker}, timeout=300)["started"]
         return names
 
     return {name for names in fleet.each(apply) for name in names}
@@ -146,7 +159,10 @@ def _raise_first_failure(deployment: Deployment, fleet: Fleet, states: dict[str,
                 error = error_from(hosts[vm.worker]["error"])
                 raise explain.explained(error, deployment.record, vm, LogSource("steps", name))
 
-    fleet.each(check)
+    fleet.each(
+        check,
+        [vm for vm in fleet.vms if any(h[vm.worker]["status"] == "failed" for h in states.values())][:1],
+    )
 
 
 def _wrap_up(deployment: Deployment, plan: Plan, head: Vm, results: Results, started: set[str]) -> None:

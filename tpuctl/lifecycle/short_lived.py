@@ -4,12 +4,13 @@ import secrets
 
 from tpuctl.recipe.models import Recipe
 
+USUAL_LIFETIME = 4 * 3600
 _WORK_SECONDS = 3600
 
 
-def short_lived(recipe: Recipe, name: str | None) -> Recipe:
+def short_lived(recipe: Recipe, name: str | None, lifetime: int | None = None) -> Recipe:
     """CI jobs share an account, so its name is unique. It ends by itself if the command is killed."""
-    lifetime = recipe.limits.lifetime or recipe.limits.ready + _WORK_SECONDS
+    lifetime = recipe.limits.lifetime or lifetime or recipe.limits.ready + _WORK_SECONDS
     return recipe.model_copy(
         update={
             "name": name or f"{recipe.name[:33].rstrip('-')}-{secrets.token_hex(3)}",

@@ -9,7 +9,7 @@ from tpuctl.clock import rfc3339
 from tpuctl.cloud.provider import Resource, ResourceState
 from tpuctl.diagnosis.reading import Diagnosis
 from tpuctl.errors import ServerError, TpuctlError, UsageError
-from tpuctl.lifecycle import down, explain, limits, tunnel
+from tpuctl.lifecycle import cluster, down, explain, limits, tunnel
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.helpers import Helper, is_in_hand
 from tpuctl.lifecycle.logs import LogSource
@@ -17,6 +17,7 @@ from tpuctl.lifecycle.serve import confirm_ready
 from tpuctl.lifecycle.up import why_not_recreate
 from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.preflight.prices import Prices
+from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.ssh.agent_client import error_from
 from tpuctl.state.files import is_held
 from tpuctl.state.record import Record, State
@@ -50,6 +51,7 @@ class Summary:
     created_at: str | None
     enforced_by: str = "unknown"
     capacity: str | None = None
+    hosts: int = 1
     owner: str | None = None
     local: bool = True  # whether this machine has a record of it
     detail: str | None = None
@@ -82,6 +84,7 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         created_at=rfc3339(record.created_at),
         enforced_by=record.enforced_by or "unknown",
         capacity=record.current.capacity if record.current else None,
+        hosts=hosts_of(record.accelerator),
         owner=record.owner,
         detail=detail,
         tunnel=("connected" if link.connected else "reconnecting") if link else None,
@@ -107,7 +110,7 @@ def status(deployment: Deployment) -> Summary:
                 down.down(deployment, wait=False, timeout=0)  # only the record is left of a `down --async`
             state = deployment.record.state
         return summarise(deployment, state, _cloud_detail(deployment, resource))
-    report = diagnosis = None
+    report = diagnosis = trouble = None
     with Fleet(deployment, timeout=_SSH_SECONDS) as fleet:
         working = is_held(deployment.lock_file)
         try:
@@ -116,6 +119,8 @@ def status(deployment: Deployment) -> Summary:
                 confirm_ready(deployment, fleet.head, report)
             state, detail = _vm_state(deployment.record, report, working)
             diagnosis = _diagnosis(deployment.record, fleet.head, report)
+            if trouble := _lost_host(deployment, fleet, report) if state in ("ready", "failed") else None:
+                state, detail = "failed", trouble
         except ServerError as error:
             state, detail = "failed", f"server: {error.message}"
             source = LogSource("servers", deployment.record.servers[0].task)
@@ -133,7 +138,9 @@ def status(deployment: Deployment) -> Summary:
     if diagnosis:
         summary.diagnosis = diagnosis.to_json()
         summary.detail = (
-            diagnosis.message.replace("\n", " ") if diagnosis.cause and state == "failed" else detail
+            diagnosis.message.replace("\n", " ")
+            if diagnosis.cause and state == "failed" and not trouble
+            else detail
         )
     if report and report["servers"]:
         summary.healthy = all(server["healthy"] for server in report["servers"].values())
@@ -206,6 +213,22 @@ def _cost(deployment: Deployment, resource: Resource) -> dict[str, Any]:
     hours = max((context.clock.now() - since).total_seconds(), 0) / 3600 if since else None
     so_far = None if hourly is None or hours is None else round(hourly * hours, 2)
     return {"currency": "USD", "per_hour": hourly, "so_far": so_far}
+
+
+def _lost_host(deployment: Deployment, fleet: Fleet, head: Json) -> str | None:
+    def look(vm: Vm) -> None:
+        report = vm.call("status", timeout=2 * _SSH_SECONDS)
+        for name, task in report["steps"].items():
+            if task["status"] == "failed":
+                raise ServerError(f"{name}: {task['error']['message']}")
+        if head["cluster"]["status"] not in ("absent", "stopped"):
+            cluster.require_ray(deployment, vm, report)
+
+    try:
+        fleet.each(look, fleet.vms if len(fleet.vms) > 1 else [])
+    except TpuctlError as error:
+        return f"{error.message} `tpuctl up` repairs what it can."
+    return None
 
 
 def _is_hung(record: Record, task: Json) -> bool:

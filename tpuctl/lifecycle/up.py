@@ -17,7 +17,7 @@ from tpuctl.errors import (
     UsageError,
 )
 from tpuctl.events import step
-from tpuctl.lifecycle import down, labels, limits, setup, timeline
+from tpuctl.lifecycle import cluster, down, labels, limits, setup, timeline
 from tpuctl.lifecycle.acquire import acquire
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
@@ -115,6 +115,7 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
             line.changed = not all(host.host_key for host in deployment.record.hosts)
             fleet.each(lambda vm: vm.connect(line.progress))
             line.outcome = f"{deployment.record.ssh_user}@{deployment.record.hosts[0].address}"
+            line.outcome += f", and {len(fleet.vms) - 1} more" if len(fleet.vms) > 1 else ""
         if deployment.record.servers and not any(
             attempt.was_ready for attempt in deployment.record.contenders
         ):
@@ -133,11 +134,11 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
         except FlagsRefusedError:
             _keep_the_servers(deployment, plan, fleet)
             raise
-        Serving(deployment, plan, fleet.head, deadline).converge(root, results, restart)
+        Serving(deployment, plan, fleet, deadline).converge(root, results, restart)
         if (after := applied(deployment.record)) != before:
             fleet.head.call("remember", {"recipe": after})
         deployment.note_state("ready")
-        setup.save_compile_cache(deployment, plan, fleet.head, results)
+        setup.save_compile_cache(deployment, plan, fleet, results)
 
 
 def _keep_the_servers(deployment: Deployment, plan: Plan, fleet: Fleet) -> None:
@@ -253,6 +254,7 @@ def _adopt(deployment: Deployment, plan: Plan) -> None:
         record.accelerator, record.ssh_user = plan.recipe.tpu.type, plan.recipe.ssh.user
         record.pins, record.upload_digests = plan.pins.with_recorded(), plan.upload_digests
         record.model_facts |= plan.facts
+        record.ray_port = plan.ray_port if cluster.is_wanted(plan) else None
         record.last_error = None
 
 

@@ -1,7 +1,7 @@
 """Reaching a deployment's hosts, patiently, and noticing when the TPU itself is the trouble."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -13,6 +13,7 @@ from tpuctl.errors import (
     InstallError,
     SshError,
     TpuctlError,
+    UsageError,
 )
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.ssh import agent_client
@@ -51,6 +52,8 @@ class Vm:
                 impostor = isinstance(problem, HostKeyError) and self._host().host_key
                 if impostor or waited - refused_since > _KEY_SECONDS:
                     break
+            if not self._patience:
+                break
             if on_wait:
                 on_wait(f"waiting for the VM: {problem.message}")
         problem.hint = problem.hint or "Check that the network's firewall lets this machine reach port 22."
@@ -75,11 +78,18 @@ class Vm:
         """A connection whose use restarts the idle clock, however short it is."""
         if self._deployment.record.effective["limits"].get("idle"):
             with contextlib.suppress(InstallError):  # a shell is how a broken VM is mended
-                self.call("touch")
+                if self.worker:  # the first host keeps the idle clock
+                    with contextlib.closing(Vm(self._deployment, 0)) as head:
+                        head.call("touch")
+                else:
+                    self.call("touch")
         return self.connect()
 
     def stream(self, operation: str, request: Json) -> Answer:
         return agent_client.ask(self.connect(), self._deployment.record.id, operation, request, self._timeout)
+
+    def stop_waiting(self) -> None:
+        self._patience = 0
 
     def close(self) -> None:
         if self._connection:
@@ -126,7 +136,7 @@ class Vm:
         address = Address(host.address, host.port, deployment.record.ssh_user, deployment.key_file)
         connection = Connection(address, trusted, self._timeout)
         if connection.host_key != host.host_key:
-            if not trusted:
+            if not (trusted or self.worker):
                 deployment.context.say(
                     "Google published no host key, so the one shown now is trusted from here on."
                 )
@@ -152,9 +162,9 @@ class Fleet:
         for vm in self.vms:
             vm.close()
 
-    def each(self, work: Callable[[Vm], T]) -> list[T]:
+    def each(self, work: Callable[[Vm], T], only: Sequence[Vm] | None = None) -> list[T]:
         if len(self.vms) == 1:
-            return [work(self.head)]
+            return [work(vm) for vm in (self.vms if only is None else only)]
 
         def naming_the_host(vm: Vm) -> T:
             try:
@@ -162,6 +172,24 @@ class Fleet:
             except TpuctlError as error:
                 error.message = f"Host {vm.worker}: {error.message}"
                 raise
+            finally:
+                if vm.worker >= _THREADS:  # an open connection has threads of its own
+                    vm.close()
 
-        with ThreadPoolExecutor(_THREADS) as pool:
-            return list(pool.map(naming_the_host, self.vms))
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            return list(pool.map(naming_the_host, self.vms if only is None else only))
+        except BaseException:
+            for vm in self.vms:  # or the others would go on waiting for their hosts
+                vm.stop_waiting()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def chosen(self, worker: str) -> list[Vm]:
+        """By a number, or `all`."""
+        if worker != "all" and not (worker.isdecimal() and int(worker) < len(self.vms)):
+            raise UsageError(
+                f"There is no host {worker}.", f"Give --worker all, or a number up to {len(self.vms) - 1}."
+            )
+        return self.vms if worker == "all" else [self.vms[int(worker)]]

@@ -29,7 +29,7 @@ class Fit:
     args: Args  # with the defaults
 
     def checks(self, env: Mapping[str, str], chip_hour: float | None) -> list[Check]:
-        if _devices_used(self.args) > self.tpu.devices_per_host and not self.server.launcher:
+        if _devices_used(self.args) > self.tpu.devices and not self.server.launcher:
             return [_too_few_devices(self.args, self.tpu)]
         parallelism = self._parallelism(chip_hour)
         found = [
@@ -46,10 +46,10 @@ class Fit:
                     "shape", f"the heads and KV cache of {self.server.model}: its config.json omits them."
                 )
             )
-        return [*found, self._disk()]
+        return [*found, *across_hosts(self.args, self.tpu, self.facts.layers), self._disk()]
 
     def _parallelism(self, chip_hour: float | None) -> Check:
-        tensor, facts, there = memory.degree(self.args, "tensor"), self.facts, self.tpu.devices_per_host
+        tensor, facts, there = memory.degree(self.args, "tensor"), self.facts, self.tpu.devices
         used = _devices_used(self.args)
         best = sizing.tensor_parallel_sizes(self.args, facts, there)[-1]
         hint = f"Remove tensor-parallel-size, and tpuctl uses {best}."
@@ -120,7 +120,7 @@ class Fit:
         elif types:
             found.append(f"the smallest TPU that would work: --set tpu.type={types[0].name}{unset}")
         if not found:
-            return "No single-host TPU holds it. Use a quantised or a smaller model."
+            return "No TPU up to a v6e-32 holds it. Use a quantised or a smaller model."
         return "Try " + "\nor ".join(found)
 
     def _context(self, env: Mapping[str, str]) -> list[Check]:
@@ -142,7 +142,7 @@ class Fit:
 
     def _disk(self) -> Check:
         """The agent makes the same choice on the VM, from the real figures."""
-        size, ram = self.facts.download_bytes, self.tpu.family.single_host[self.tpu.size] * 1e9
+        size, ram = self.facts.download_bytes, self.tpu.host_ram_gb * 1e9
         if self.server.download_dir:
             return Check(
                 "disk", "pass", f"{gib(size)} of weights go to {self.server.download_dir}, or else to memory."
@@ -165,6 +165,38 @@ class Fit:
         )
 
 
+def across_hosts(args: Args, tpu: Accelerator, layers: int) -> list[Check]:
+    stages, hint = (
+        memory.degree(args, "pipeline"),
+        "Leave out the parallelism flags, and tpuctl makes a pipeline.",
+    )
+    if tpu.hosts == 1:
+        return []
+    if stages not in (1, tpu.hosts):
+        return [
+            Check(
+                "hosts",
+                "fail",
+                f"A pipeline on a {tpu.name} must have {tpu.hosts} stages, one on each host.",
+                hint,
+            )
+        ]
+    if stages == 1:
+        return [
+            Check(
+                "hosts",
+                "warning",
+                "Upstream marks tensor and data parallelism across hosts as untested.",
+                hint,
+            )
+        ]
+    if 0 < layers < stages:
+        return [
+            Check("hosts", "warning", f"{layers} layers may not fill {stages} stages.", "Use a smaller TPU.")
+        ]
+    return [Check("hosts", "pass", f"A pipeline of {stages} stages, one on each host, on Ray.")]
+
+
 def without_facts(server: Server, tpu: Accelerator) -> list[Check]:
     why = "its shape could not be read" if server.from_hub else "it is on the VM"
     unchecked = Check.not_made(
@@ -172,7 +204,7 @@ def without_facts(server: Server, tpu: Accelerator) -> list[Check]:
         f"that {server.model} fits: {why}.",
         "Parallelism and context that the recipe leaves out are chosen on the VM.",
     )
-    too_many = _devices_used(server.args) > tpu.devices_per_host
+    too_many = _devices_used(server.args) > tpu.devices
     return [_too_few_devices(server.args, tpu), unchecked] if too_many else [unchecked]
 
 
@@ -181,7 +213,7 @@ def _devices_used(args: Args) -> int:
 
 
 def _too_few_devices(args: Args, tpu: Accelerator) -> Check:
-    used, there = _devices_used(args), tpu.devices_per_host
+    used, there = _devices_used(args), tpu.devices
     hint = "Remove tensor-parallel-size, and tpuctl uses the largest that works."
     if used // memory.degree(args, "tensor") > there:
         hint = "Lower the data or pipeline parallelism."
@@ -195,13 +227,16 @@ def types_that_fit(facts: ModelFacts, args: Args) -> list[Accelerator]:
     context = memory.context_length(args) or sizing.usual_context(facts)
     fitting = []
     for tpu in accelerators.for_serving():
-        full = {**sizing.default_args(args, facts, tpu.devices_per_host, tpu.family.hbm_gib), **args}
+        full = {
+            **sizing.default_args(args, facts, tpu.devices_per_host, tpu.family.hbm_gib, tpu.hosts),
+            **args,
+        }
         budget = memory.budget(facts, full, tpu.family.hbm_gib)
-        enough_devices = budget.devices * memory.degree(full, "data") <= tpu.devices_per_host
+        enough_devices = budget.devices * memory.degree(full, "data") <= tpu.devices
         if enough_devices and budget.needs(context) <= budget.usable_bytes * _EDGE:
             fitting.append(tpu)
     return fitting
 
 
 def total_hbm(tpu: Accelerator) -> float:
-    return tpu.devices_per_host * tpu.family.hbm_gib
+    return tpu.devices * tpu.family.hbm_gib

@@ -15,11 +15,19 @@ DEPENDS_ON = (
 )  # fmt: skip
 
 
-def default_args(args: Args, facts: ModelFacts | None, devices: int, hbm_gib: float | None) -> Args:
-    """Values for the flags that `args` lacks. `hbm_gib` is one device's memory."""
+def default_args(
+    args: Args, facts: ModelFacts | None, devices: int, hbm_gib: float | None, hosts: int = 1
+) -> Args:
+    """Values for the flags that `args` lacks. `devices` are one host's, and `hbm_gib` is one device's."""
     defaults: Args = {}
+    # Across hosts, upstream's tests pass only for a pipeline with one stage on each.
+    within_a_host = memory.degree(args, "tensor") * memory.degree(args, "data") <= devices
+    if hosts > 1 and within_a_host and "pipeline-parallel-size" not in args:
+        defaults["pipeline-parallel-size"] = hosts
     if "tensor-parallel-size" not in args:
-        defaults["tensor-parallel-size"] = tensor_parallel_sizes(args, facts, devices)[-1]
+        defaults["tensor-parallel-size"] = tensor_parallel_sizes(
+            {**defaults, **args}, facts, devices * hosts
+        )[-1]
     if "max-model-len" not in args:
         context = usual_context(facts)
         if facts and hbm_gib:

@@ -32,7 +32,7 @@ def choose(
         fitting = sorted(fit.types_that_fit(facts, server.args), key=fit.total_hbm)
         if not fitting:
             raise RecipeError(
-                f"No single-host TPU holds {server.model}: "
+                f"No TPU up to a v6e-32 holds {server.model}: "
                 f"its weights are {memory.gib(memory.weight_bytes(facts, {}))}, "
                 f"and its {facts.heads} attention heads must divide evenly among the chips.",
                 "Choose a quantised or a smaller model, or a shorter --context.",

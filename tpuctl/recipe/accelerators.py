@@ -64,8 +64,17 @@ class Accelerator:
         return 1 if self.size in self.family.single_host else self.chips // _CHIPS_PER_SLICE_HOST
 
     @property
+    def host_ram_gb(self) -> int:
+        sizes = self.family.single_host
+        return sizes.get(self.size) or sizes[_CHIPS_PER_SLICE_HOST * self.family.units_per_chip]
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.family.devices_per_chip
+
+    @property
     def devices_per_host(self) -> int:
-        return self.chips * self.family.devices_per_chip // self.hosts
+        return self.devices // self.hosts
 
 
 def normalise_type(text: str) -> str:
@@ -90,9 +99,15 @@ def lookup(tpu_type: str) -> Accelerator | None:
 
 def for_serving() -> list[Accelerator]:
     """The types that are worth suggesting. vLLM recommends v5e and v6e, and v5p holds the most."""
-    return [
+    single = [
         Accelerator(name, size) for name in ("v5litepod", "v6e", "v5p") for size in FAMILIES[name].single_host
     ]
+    return [*single, Accelerator("v6e", 16), Accelerator("v6e", 32)]
+
+
+def hosts_of(tpu_type: str) -> int:
+    shape = lookup(tpu_type)
+    return shape.hosts if shape else 1
 
 
 def region_of(zone: str) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,6 +43,26 @@ def load(
         layers.fill_defaults(typed, underneath)
         typed.problems += underneath.problems
     return _finish(typed, overrides, str(path), path.absolute().parent, review)
+
+
+def for_a_job(name: str, tpu_type: str, overrides: Overrides, defaults: Path) -> Recipe:
+    """A bare TPU with nothing installed: the job brings its own environment."""
+    typed = Section()
+    layers.set_path(typed, ["tpu", "type"], tpu_type, "--tpu")
+    typed["name"] = name
+    if defaults.exists():
+        layers.fill_defaults(
+            typed, {key: value for key, value in _read(defaults).items() if key != "install"}
+        )
+    typed["install"] = {"method": "none", "check_devices": False}
+    return _finish(typed, overrides, "the command line", Path.cwd())
+
+
+def from_mapping(recipe: Mapping[str, Any], overrides: Overrides, defaults: Path) -> Recipe:
+    typed = _parse(json.dumps({"name": "python", **recipe}, default=str), "the recipe")
+    if defaults.exists():
+        layers.fill_defaults(typed, _read(defaults))
+    return _finish(typed, overrides, "the recipe", Path.cwd())
 
 
 def from_text(text: str) -> Recipe:

@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from tpuctl.recipe import accelerators
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.section import RecipeSection
@@ -34,7 +33,7 @@ class Tpu(RecipeSection):
     not_built = ("public_ip", "disks", "topology", "existing", "api")
 
     type: TpuType = Field(
-        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`, `v3-8` or `v2-8`."
+        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`; or a slice such as `v6e-16`."
     )
     zones: list[Zone] = Field(
         default=[],
@@ -61,10 +60,7 @@ class Tpu(RecipeSection):
 
     @field_validator("type")
     @classmethod
-    def _one_host(cls, tpu_type: str) -> str:
-        shape = accelerators.lookup(tpu_type)
-        if shape and shape.hosts > 1:
-            raise ValueError(f"{tpu_type} has {shape.hosts} hosts, and this release runs on one")
+    def _in_this_api(cls, tpu_type: str) -> str:
         if tpu_type.startswith("tpu7x"):
             raise ValueError("TPU7x exists only in Compute Engine, which this release does not support")
         return tpu_type

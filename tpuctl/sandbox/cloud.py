@@ -45,6 +45,7 @@ class Queued:
         return {
             "GCE_METADATA_HOST": door.removeprefix("http://"),
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": door,
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": door,
         }
 
     @property

@@ -90,6 +90,8 @@ class Daemon:
                 self._cloud.suspend(queued, "SERVICE")
             elif action == "reboot":
                 self._cloud.reboot(queued)
+            elif action == "lose-host":
+                self._machines.lose_last_host(queued)
             else:
                 self._machines.drop_connections(queued)
 

@@ -53,7 +53,6 @@ def node(queued: Queued, numeric_enums: bool = False) -> Json:
     public = asked.get("networkConfig", {}).get("enableExternalIps")
     # The port of an endpoint is the TPU runtime's, not SSH's.
     endpoint = {
-        "ipAddress": "127.0.0.1",
         "port": 8470,
         "accessConfig": {"externalIp": "127.0.0.1"} if public else {},
     }
@@ -65,7 +64,7 @@ def node(queued: Queued, numeric_enums: bool = False) -> Json:
         "createTime": _time(queued.granted or queued.created),
         "state": _NODE_STATES[state] if numeric_enums else state,
         "queuedResource": _numbered_name(queued),
-        "networkEndpoints": [endpoint for _ in queued.ssh_ports],
+        "networkEndpoints": [{**endpoint, "ipAddress": "127.0.0.1"} for _ in queued.ssh_ports],
         "metadata": {**queued.metadata, SSH_PORTS_KEY: " ".join(map(str, queued.ssh_ports))},
     }
 

@@ -23,6 +23,7 @@ FAULTS = {
 EVENTS = {
     "preempt": "Google takes the TPU back",
     "reboot": "the VM restarts",
+    "lose-host": "the processes of a slice's last host end",
     "drop-ssh": "the VM's SSH connections are cut",
 }
 

@@ -6,13 +6,16 @@ import functools
 import threading
 from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import asyncssh
 
+from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.sandbox.cloud import Queued
 from tpuctl.sandbox.sessions import HomeSftp, run_session
-from tpuctl.sandbox.vm import VmFolder
+from tpuctl.sandbox.vm import VmFolder, end_processes
+
+T = TypeVar("T")
 
 
 def authorized_keys(queued: Queued, user: str) -> list[str]:
@@ -47,49 +50,59 @@ class LocalMachines:
     def __init__(self, folder: Path, endpoint: str) -> None:
         self._folder = folder
         self._endpoint = endpoint
-        self._listeners: dict[str, asyncssh.SSHAcceptor] = {}
+        self._listeners: dict[str, list[asyncssh.SSHAcceptor]] = {}
         self._connections: dict[str, set[asyncssh.SSHServerConnection]] = {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def boot(self, queued: Queued) -> None:
-        vm = self._vm(queued)
-        vm.prepare()
-        key_file = vm.folder / "host_key"
-        if not key_file.exists():
-            asyncssh.generate_private_key("ssh-ed25519").write_private_key(key_file)
-        key = asyncssh.read_private_key(key_file)
-        queued.host_keys = [key.export_public_key().decode().strip()]
-        self._call(self._listen(queued, vm, key))
-        if script := queued.metadata.get("startup-script"):
-            vm.run_startup_script(script)
+        earlier, ports, keys = queued.ssh_ports, [], []
+        for worker, vm in enumerate(self._vms(queued)):
+            vm.prepare()
+            key_file = vm.folder / "host_key"
+            if not key_file.exists():
+                asyncssh.generate_private_key("ssh-ed25519").write_private_key(key_file)
+            key = asyncssh.read_private_key(key_file)
+            keys.append(key.export_public_key().decode().strip())
+            ports.append(self._call(self._listen(queued, vm, key, earlier[worker : worker + 1])))
+            if script := queued.metadata.get("startup-script"):
+                vm.run_startup_script(script)
+        queued.ssh_ports, queued.host_keys = ports, keys
 
     def drop_connections(self, queued: Queued) -> None:
         self._call(self._disconnect(queued, stop_listening=False))
 
     def halt(self, queued: Queued) -> None:
         self._call(self._disconnect(queued, stop_listening=True))
-        self._vm(queued).end_processes()
+        end_processes(self._vms(queued))
+
+    def lose_last_host(self, queued: Queued) -> None:
+        """Its processes end, as in a reboot of that host alone."""
+        end_processes(self._vms(queued)[-1:])
 
     def destroy(self, queued: Queued) -> None:
-        self._call(self._disconnect(queued, stop_listening=True))
-        self._vm(queued).remove()
+        self.halt(queued)
+        for vm in self._vms(queued):
+            vm.remove()
 
-    def _vm(self, queued: Queued) -> VmFolder:
-        return VmFolder(
-            self._folder / "vms" / f"{queued.uid}-0",
-            self._folder / "models",
-            queued.vm_environment(self._endpoint),
-        )
+    def _vms(self, queued: Queued) -> list[VmFolder]:
+        return [
+            VmFolder(
+                self._folder / "vms" / f"{queued.uid}-{worker}",
+                self._folder,
+                queued.vm_environment(self._endpoint),
+            )
+            for worker in range(hosts_of(queued.spec["node"]["acceleratorType"]))
+        ]
 
-    def _call(self, work: Coroutine[Any, Any, None]) -> None:
-        asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _listen(self, queued: Queued, vm: VmFolder, key: asyncssh.SSHKey) -> None:
+    async def _listen(self, queued: Queued, vm: VmFolder, key: asyncssh.SSHKey, earlier: list[int]) -> int:
         connections = self._connections.setdefault(queued.uid, set())
-        for port in [*queued.ssh_ports, 0]:
+        for port in [*earlier, 0]:
             with contextlib.suppress(OSError):
-                listener = self._listeners[queued.uid] = await asyncssh.listen(
+                listener = await asyncssh.listen(
                     "127.0.0.1",
                     port,
                     server_factory=lambda: _Gate(queued, connections),
@@ -102,11 +115,12 @@ class LocalMachines:
                     gss_host=None,
                     reuse_address=True,
                 )
-                queued.ssh_ports = [listener.get_port()]
-                return
+                self._listeners.setdefault(queued.uid, []).append(listener)
+                return listener.get_port()
+        raise OSError("no port is free")
 
     async def _disconnect(self, queued: Queued, stop_listening: bool) -> None:
-        if stop_listening and (listener := self._listeners.pop(queued.uid, None)):
+        for listener in self._listeners.pop(queued.uid, []) if stop_listening else []:
             listener.close()
         for connection in list(self._connections.get(queued.uid, ())):
             connection.abort()

@@ -1,8 +1,11 @@
 """What the sandbox swaps in a recipe, and the words that say so."""
 
+import importlib.util
 import re
 import socket
+import sys
 
+from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Cache, Recipe
@@ -27,6 +30,12 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         f"install: {install.method} is skipped, and a small CPU server stands in for vLLM",
     ]
     swaps += [f"model: {MODEL} answers under the name {server.served_name}" for server in recipe.serve]
+    if recipe.serve and hosts_of(recipe.tpu.type) > 1:
+        swaps.append(
+            "Ray: real, on loopback"
+            if _has_ray()
+            else "Ray: skipped. On Linux, `pip install ray` gives a real one"
+        )
     held_back = {
         "install.setup": install.setup.host or install.setup.runtime,
         "install.files": install.files,
@@ -63,6 +72,15 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         },
     }
     return recipe.model_copy(update=swapped), swaps
+
+
+def ray_port(existing: Record | None) -> int | None:
+    """None where the sandbox has no Ray. A deployment keeps its port."""
+    return (existing and existing.ray_port) or _free_port() if _has_ray() else None
+
+
+def _has_ray() -> bool:
+    return sys.platform == "linux" and importlib.util.find_spec("ray") is not None
 
 
 def _small(bench: Bench) -> Bench:

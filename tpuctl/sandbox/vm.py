@@ -1,6 +1,7 @@
 """A sandbox VM: a folder, and the processes that were started in it."""
 
 import contextlib
+import hashlib
 import os
 import shlex
 import shutil
@@ -8,7 +9,7 @@ import site
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from tpuctl.agent.machine import UNPRIVILEGED
 
 _MARK = "TPUCTL_SANDBOX_VM"  # inherited by all that the VM starts, however it detaches
 _PASSED_ON = (
+    "PIP_INDEX_URL", "PIP_CERT", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_NATIVE_TLS",
     "LANG", "LC_ALL", "PYTHONPATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE",
     "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "http_proxy", "https_proxy", "no_proxy",
 )  # fmt: skip
@@ -34,22 +36,27 @@ OFF_GOOGLE_CLOUD = {
 
 
 class VmFolder:
-    def __init__(self, folder: Path, models: Path, cloud: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, shared: Path, cloud: Mapping[str, str]) -> None:
         self.folder = folder
         self.home = folder / "home"
-        self._models = models
+        self._shared = shared
+        # Ray's sockets need a short path.
+        self._short_tmp = Path("/tmp", f"tpuctl-{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}")
         self._cloud = cloud
 
     def prepare(self) -> None:
-        for part in (self.folder / "bin", self.folder / "tmp", self.home / ".tpuctl", self._models):
+        for part in (self.folder / "bin", self.folder / "tmp", self.home / ".tpuctl"):
             part.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):  # shared, so that the model is downloaded once
-            (self.home / ".tpuctl" / "models").symlink_to(self._models)
+        for name in ("models", "tools"):  # shared, so that each is downloaded once
+            (self._shared / name).mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (self.home / ".tpuctl" / name).symlink_to(self._shared / name)
         python = shlex.quote(sys.executable)
         programs = {
             "python3": f'exec {python} "$@"',
             "vllm": f'[ "$1" = bench ] && exec {python} -P -m tpuctl.sandbox.bench_command "$@"\n'
             f'exec {python} -P -m tpuctl.sandbox.model_server "$@"',
+            "ray": f'ln -sfn "$TMPDIR" "$RAY_TMPDIR"\nexec {python} -P -m tpuctl.sandbox.ray_command "$@"',
             "sudo": 'echo "sudo: the sandbox is your own machine, and has no sudo" >&2; exit 1',
         }
         for name, script in programs.items():
@@ -69,6 +76,10 @@ class VmFolder:
             "TMPDIR": str(self.folder / "tmp"),
             "PATH": f"{self.folder / 'bin'}:/usr/bin:/bin",
             "PYTHONUSERBASE": site.getuserbase(),
+            "UV_CACHE_DIR": str(self._shared / "tools" / "uv-cache"),
+            "RAY_TMPDIR": str(self._short_tmp),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps loopback for every interface
+            "RAY_memory_monitor_refresh_ms": "0",
             "PS1": "[sandbox] $ ",
         }
 
@@ -79,21 +90,24 @@ class VmFolder:
                 ["sh", "startup.sh"], cwd=self.folder, env=self.environment("root"), stdout=log, stderr=log
             )
 
-    def end_processes(self) -> None:
-        end_marked_processes(_MARK, str(self.folder))
-
     def remove(self) -> None:
-        self.end_processes()
         shutil.rmtree(self.folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            self._short_tmp.unlink()
 
 
-def end_marked_processes(variable: str, value: str) -> None:
+def end_processes(vms: Sequence[VmFolder]) -> None:
+    """With their children: a process that sets its title, as Ray's workers do, loses its environment."""
+    folders = {str(vm.folder) for vm in vms}
     for _ in range(100):  # one may start another while it is being ended
         marked = [
-            p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == value
+            p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) in folders
         ]
         if not marked:
             return
+        for process in [p for p in marked if p.info["environ"].get("RAY_ADDRESS")]:
+            with contextlib.suppress(psutil.Error):
+                marked += process.children()
         for process in marked:
             with contextlib.suppress(psutil.Error):
                 process.kill()

@@ -44,6 +44,18 @@ def download(connection: Connection, remote: str, local: Path) -> int:
         return _download(sftp, remote, local)
 
 
+def fetch(connection: Connection, remote: str, local: Path) -> int:
+    """To exactly that path, over what is there. Return the number of files, which is 0 if there is none."""
+    with _session(connection, f"{remote} to {local}") as sftp:
+        try:
+            if stat.S_ISDIR(sftp.stat(remote).st_mode or 0) and not sftp.listdir(remote):
+                return 0
+        except FileNotFoundError:
+            return 0
+        local.parent.mkdir(parents=True, exist_ok=True)
+        return _download(sftp, remote, local)
+
+
 @contextlib.contextmanager
 def _session(connection: Connection, what: str) -> Iterator[paramiko.SFTPClient]:
     sftp = connection.sftp()

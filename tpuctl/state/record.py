@@ -55,6 +55,7 @@ class HostRecord(Stored):
     node_uid: str
     worker: int
     address: str
+    internal_address: str | None = None
     port: int
     host_key: str | None = None  # belongs to the node: addresses change hands
 
@@ -104,6 +105,7 @@ class Record(Stored):
     model_facts: dict[str, ModelFacts] = {}  # by model and commit
     upload_digests: list[str] = []
     startup: list[Phase] = []  # of the present TPU, up to its first answer
+    ray_port: int | None = None
     local_port: int | None = None
     search: Search | None = None
     booted_at: datetime | None = None  # of the first node

@@ -1,0 +1,35 @@
+"""What the command needs to set up 64 hosts, against 16."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from benchmarks.measuring import Figure, new_user
+
+
+def figures() -> Iterator[Figure]:
+    small, large = _peaks("v6e-64"), _peaks("v6e-256")
+    for what, few, many in zip(("Threads", "Resident megabytes"), small, large, strict=True):
+        yield Figure(
+            f"{what} of `up`, 64 hosts against 16", many / few, "x", at_most=2, detail=f"{many} against {few}"
+        )
+
+
+def _peaks(tpu_type: str) -> tuple[int, int]:
+    threads = megabytes = 0
+    with new_user() as cli:
+        up = cli.start("up", cli.recipe({"tpu": {"type": tpu_type}}), "--sandbox")
+        try:
+            process = psutil.Process(up.pid)
+            while up.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    threads = max(threads, process.num_threads())
+                    megabytes = max(megabytes, process.memory_info().rss // 10**6)
+                time.sleep(0.05)
+            if up.returncode:
+                raise RuntimeError(up.communicate()[1])
+        finally:
+            cli("down", "--force")
+    return threads, megabytes

@@ -1,0 +1,32 @@
+"""A detached job whose outputs go to a bucket."""
+
+import contextlib
+
+from tests.support.project import Project
+from tests.support.storage import FakeStorage
+from tests.support.tools import eventually
+from tests.support.wheels import make_wheel
+
+
+def test_its_tpu_goes_when_it_ends_and_it_is_collected_from_the_bucket(cli):
+    app = cli.folder / "app"
+    (app / ".git").mkdir(parents=True)
+    wheel = make_wheel(app / "wheels", "jax", "1", {"jax.py": "NAME = 'kept'"})
+    (app / "requirements.txt").write_text(f"--no-index\n./wheels/{wheel.name}\njax  # tpuctl:keep\n")
+    (app / "main.py").write_text(
+        "import jax\nprint(jax.NAME)\nopen('outputs/r.txt', 'w').write('x')\nexit(4)"
+    )
+    with (
+        contextlib.closing(FakeStorage()) as storage,
+        contextlib.closing(Project(cli, env=storage.env)) as project,
+    ):
+        cli.env.update(storage.env)
+        started = cli(
+            "run", app / "main.py", "--tpu=v6e-1", "--python=3.10", "--detach", "-o", "gs://bucket/run"
+        )
+        assert "its TPU deletes itself" in started.err
+        eventually(lambda: not project.cloud.resources, seconds=120)
+
+        assert storage.objects["bucket", "run/r.txt"] == b"x"
+        assert cli("jobs", "result", code=4).out == "kept\n"
+        assert cli.records()[0]["state"] == "deleted"

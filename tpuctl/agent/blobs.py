@@ -1,0 +1,46 @@
+"""Files by their content, so that a second job sends only what has changed."""
+
+import base64
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from .layout import Layout
+from .protocol import AgentError, Json
+
+
+def missing(layout: Layout, request: Json) -> Json:
+    return {"digests": [digest for digest in request["digests"] if not (layout.blobs / digest).exists()]}
+
+
+def put(layout: Layout, request: Json) -> Json:
+    """Pieces of files. One counts as there once its content has its digest."""
+    layout.blobs.mkdir(exist_ok=True)
+    for digest, offset, size, data in request["pieces"]:
+        draft = layout.blobs / f"{digest}.{request['sender']}"
+        if (layout.blobs / digest).exists():
+            continue
+        with open(os.open(draft, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            file.seek(offset)
+            file.write(base64.b64decode(data))
+            if file.tell() < size:
+                continue
+            file.seek(0)
+            found = hashlib.sha256()
+            while block := file.read(1 << 22):
+                found.update(block)
+        if found.hexdigest() != digest:
+            draft.unlink()
+            raise AgentError("A file changed while it was being sent.", "Run this again.")
+        os.replace(draft, layout.blobs / digest)
+    return {}
+
+
+def place(layout: Layout, manifest: Json, folder: Path) -> None:
+    """As copies: a script may write to its own files."""
+    folder.mkdir(exist_ok=True)
+    for name, (digest, executable) in manifest.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(layout.blobs / digest, folder / name)
+        (folder / name).chmod(0o755 if executable else 0o644)

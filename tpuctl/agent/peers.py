@@ -1,0 +1,122 @@
+"""The hosts of one job: they start together, and all stop when one fails or is lost, with no laptop's help.
+
+Each of the others keeps a connection to the first host. It says who it is, hears `go`, and reports its end.
+"""
+
+import contextlib
+import hmac
+import json
+import selectors
+import socket
+import time
+from collections.abc import Callable
+
+from .protocol import AgentError, Json
+
+_GATHER_SECONDS = 3600  # the slowest host may be building its environment
+_HINT = "The network's firewall must let the hosts reach each other."
+
+
+def _tune(link: socket.socket) -> socket.socket:
+    """A host that vanishes is noticed within about a minute."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 4)):
+        if hasattr(socket, name):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return link
+
+
+def _hear(link: socket.socket) -> Json | None:
+    line = b""
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        while len(line) < 4096 and (byte := link.recv(1)) not in (b"", b"\n"):
+            line += byte
+        return dict(json.loads(line))
+    return None
+
+
+def _say(link: socket.socket, message: Json) -> None:
+    with contextlib.suppress(OSError):
+        link.sendall(json.dumps(message).encode() + b"\n")
+
+
+class Leader:
+    def __init__(self, peers: Json) -> None:
+        self._peers = peers
+        self._links: dict[int, socket.socket] = {}
+        self._listener = socket.create_server((peers["address"], peers["port"]), backlog=peers["hosts"])
+
+    def gather(self) -> Json | None:
+        """Wait until all are ready. Return the failure of one that is not."""
+        self._listener.settimeout(_GATHER_SECONDS)
+        with self._listener:
+            while len(self._links) < self._peers["hosts"] - 1:
+                try:
+                    link = _tune(self._listener.accept()[0])
+                except TimeoutError:
+                    absent = next(n for n in range(1, self._peers["hosts"]) if n not in self._links)
+                    raise AgentError(f"Host {absent} never got ready.", _HINT) from None
+                link.settimeout(10)
+                hello = _hear(link) or {}
+                if hmac.compare_digest(str(hello.get("token")).encode(), self._peers["token"].encode()):
+                    link.settimeout(None)
+                    self._links[hello["host"]] = link
+        for host, link in self._links.items():
+            if not (ready := _hear(link)) or "error" in ready:
+                return ready or _lost(host)
+        for link in self._links.values():
+            _say(link, {"go": True})
+        return None
+
+    def first_failure(self) -> Json | None:
+        """Wait for the others' ends."""
+        with selectors.DefaultSelector() as selector:
+            for host, link in self._links.items():
+                selector.register(link, selectors.EVENT_READ, host)
+            while selector.get_map():
+                for key, _ in selector.select():
+                    outcome = _hear(self._links[key.data]) or _lost(key.data)
+                    if outcome["exit"] != 0:
+                        return outcome
+                    selector.unregister(key.fileobj)
+        return None
+
+    def dismiss(self) -> None:
+        """Have the others stop, and wait until they have, since they may still be saving their outputs."""
+        for link in self._links.values():
+            _say(link, {"stop": True})
+        for link in self._links.values():
+            link.settimeout(_GATHER_SECONDS)
+            with contextlib.suppress(OSError):
+                while link.recv(4096):
+                    pass
+
+
+class Follower:
+    def __init__(self, peers: Json, host: int) -> None:
+        deadline = time.monotonic() + 600
+        while True:
+            try:
+                self._link = _tune(socket.create_connection((peers["address"], peers["port"]), 10))
+                break
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise AgentError(f"Cannot reach the first host: {error}.", _HINT) from None
+                time.sleep(0.2)
+        self._link.settimeout(None)
+        _say(self._link, {"token": peers["token"], "host": host})
+
+    def may_start(self) -> bool:
+        _say(self._link, {"ready": True})
+        return "go" in (_hear(self._link) or {})
+
+    def until_dismissed(self, stop: Callable[[], None]) -> None:
+        _hear(self._link)
+        stop()
+
+    def report(self, outcome: Json) -> None:
+        _say(self._link, outcome)
+
+
+def _lost(host: int) -> Json:
+    return {"host": host, "exit": None, "error": "It was lost: it rebooted, or its job was killed."}

@@ -1,0 +1,199 @@
+"""The job that runs a user's script: its files, its environment, its end on every host, and its outputs."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from . import blobs, google_cloud, secrets
+from .environment import Environment
+from .layout import locked
+from .limits import settings_in
+from .machine import allow_many_files
+from .peers import Follower, Leader
+from .protocol import STREAMS, AgentError, Json, fingerprint
+from .runtime import Runtime
+from .storage import Folder
+from .worker import Stopped, Worker
+
+_SHORTEST_MASKED = 8  # forwarded settings such as `true` would otherwise garble the output
+
+
+def run(worker: Worker, spec: Json) -> Json:
+    """The outcome: `exit`, and the `host` that it is from. With `error`, the script has no status."""
+    folder = worker.task.folder
+    (folder / secrets.OF_A_TASK).unlink(missing_ok=True)  # they are in this process's memory now
+    (folder / "uncollected").touch()
+    script = _Script(worker, spec)
+    outcome = script.follow() if spec["host"] else script.lead()
+    if spec["delete_tpu"] and not spec["host"] and "warning" not in outcome:
+        _delete_the_tpu(worker)
+    return outcome
+
+
+class _Script:
+    def __init__(self, worker: Worker, spec: Json) -> None:
+        self._worker, self._spec = worker, spec
+        self._work = worker.task.folder / "work"
+        self._ended_by: Json | None = None  # another host
+        self._running = threading.Lock()
+
+    def lead(self) -> Json:
+        leader = Leader(self._spec["peers"]) if self._spec["peers"]["hosts"] > 1 else None
+        runtime, outcome = self._prepare()
+        if leader:
+            outcome = leader.gather() if runtime else outcome
+        if runtime and not outcome:
+            watching = threading.Thread(
+                target=lambda: self._stop(leader.first_failure() if leader else None), daemon=True
+            )
+            watching.start()
+            outcome = self._run(runtime)
+            if outcome["exit"] == 0:
+                watching.join()
+            outcome = self._ended_by or outcome
+        assert outcome
+        if leader:
+            leader.dismiss()
+        return self._save(outcome)
+
+    def follow(self) -> Json:
+        follower = Follower(self._spec["peers"], self._spec["host"])
+        runtime, outcome = self._prepare()
+        dismissed = {
+            "host": self._spec["host"],
+            "exit": None,
+            "error": "It was stopped with the other hosts.",
+        }
+        if runtime and follower.may_start():
+            threading.Thread(
+                target=follower.until_dismissed, args=(lambda: self._stop(dismissed),), daemon=True
+            ).start()
+            outcome = self._run(runtime)
+        outcome = outcome or dismissed
+        if outcome["exit"] != 0:  # at once, so that the others stop
+            follower.report(outcome)
+        outcome = self._save(outcome)
+        follower.report(
+            {**outcome, "exit": None, "error": outcome["warning"]} if "warning" in outcome else outcome
+        )
+        return outcome
+
+    def _prepare(self) -> tuple[Runtime | None, Json | None]:
+        worker, spec = self._worker, self._spec
+        try:
+            blobs.place(worker.layout, spec["manifest"], self._work)
+            (self._work / "outputs").mkdir(exist_ok=True)
+            if spec["environment"] is None:
+                return Runtime.made_by(worker, spec["uses"]), None
+            return Runtime(worker, venv=self._environment(spec["environment"])), None
+        except (AgentError, OSError) as error:
+            return None, {"host": spec["host"], "exit": None, "error": worker.redact(str(error))[:1000]}
+
+    def _environment(self, wanted: Json) -> str:
+        worker = self._worker
+        folder = worker.layout.root / "job-envs" / fingerprint(wanted)
+        folder.mkdir(parents=True, exist_ok=True)
+        with locked(folder / "lock"):
+            if not (folder / "done").exists():
+                environment = Environment(
+                    worker, {"python": wanted["python"] or sys.executable, "find_links": []}, folder
+                )
+                environment.create()
+                if wanted["requirements"]:
+                    listed = self._work / ".tpuctl-requirements.txt"  # where its relative paths start
+                    listed.write_text(
+                        "".join(f"{line}\n" for line in wanted["requirements"]), encoding="utf-8"
+                    )
+                    (folder / "constraints.txt").write_text(
+                        "\n".join(wanted["constraints"]), encoding="utf-8"
+                    )
+                    args = [
+                        "--directory",
+                        str(self._work),
+                        "-r",
+                        str(listed),
+                        "-c",
+                        str(folder / "constraints.txt"),
+                    ]
+                    (environment.install_without_cuda if wanted["for_vllm"] else environment.install)(
+                        "the job's requirements", args
+                    )
+                (folder / "done").touch()
+        return str(folder / "venv")
+
+    def _run(self, runtime: Runtime) -> Json:
+        worker, spec = self._worker, self._spec
+        allow_many_files()
+        if key := worker.env.get("VLLM_API_KEY"):
+            spec["env"] |= {"OPENAI_API_KEY": key} if "OPENAI_BASE_URL" in spec["env"] else {}
+        worker.env |= {**spec["env"], "TPUCTL_OUTPUT": str(self._work / "outputs")}
+        worker.progress("running")
+        with contextlib.ExitStack() as stack:
+            files = [
+                stack.enter_context((worker.task.folder / name).open("ab", buffering=0)) for name in STREAMS
+            ]
+            out, errors = (worker.redact.streaming(file.write, _SHORTEST_MASKED) for file in files)
+            try:
+                with self._running:
+                    if self._ended_by:
+                        raise Stopped
+                    status = runtime.run(
+                        spec["argv"], spec["default_env"], cwd=self._work, sinks=(out, errors)
+                    )
+            except Stopped:
+                if not self._ended_by:
+                    raise
+                return self._ended_by
+        return {"host": spec["host"], "exit": 128 - status if status < 0 else status}
+
+    def _stop(self, reason: Json | None) -> None:
+        self._ended_by = reason
+        if reason and self._running.locked():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _save(self, outcome: Json) -> Json:
+        """To the bucket, with the outcome last: once that is there, all is."""
+        spec, folder = self._spec, self._worker.task.folder
+        try:
+            for output in spec["outputs"]:
+                target = Folder(output["target"] + (f"/host-{spec['host']}" if spec["host"] else ""))
+                _upload(self._work / output["source"], target)
+            if spec["bucket"]:
+                for name in STREAMS:
+                    if (folder / name).exists():
+                        Folder(spec["bucket"]).upload(folder / name, f"{name}-{spec['host']}", replace=True)
+                if not spec["host"]:
+                    (folder / "outcome.json").write_text(json.dumps(outcome))
+                    Folder(spec["bucket"]).upload(folder / "outcome.json", "outcome.json", replace=True)
+        except (AgentError, OSError) as error:
+            return {**outcome, "warning": f"The outputs are not in the bucket. {error}"}
+        return outcome
+
+
+def _upload(source: Path, target: Folder) -> None:
+    if not source.exists():
+        return
+    base = source if source.is_dir() else source.parent
+    files = [path for path in [source, *source.rglob("*")] if path.is_file()]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda path: target.upload(path, str(path.relative_to(base)), replace=True), files))
+
+
+def _delete_the_tpu(worker: Worker) -> None:
+    """If this fails, collecting the job or the lifetime ends it."""
+    for pause in (0, 5, 30):
+        time.sleep(pause)
+        with contextlib.suppress(google_cloud.Unreadable):
+            settings = settings_in(google_cloud.attributes())
+            ours = settings and settings["deployment"] == worker.layout.deployment
+            if (
+                not (settings and ours)
+                or google_cloud.api("DELETE", f"{settings['resource']}?force=true")[0] == 200
+            ):
+                return

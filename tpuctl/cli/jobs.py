@@ -1,0 +1,226 @@
+"""`run` and `jobs`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tpuctl import paths
+from tpuctl.cli import options
+from tpuctl.cli.connect import COMMAND, OWN_FAILURE
+from tpuctl.cli.session import Session, session
+from tpuctl.cli.text import table
+from tpuctl.clock import rfc3339
+from tpuctl.errors import TpuctlError, UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.jobs.job import Job
+
+app = typer.Typer(help="Follow, collect or cancel the jobs of `tpuctl run`.", no_args_is_help=True)
+JobId = Annotated[
+    str | None, typer.Argument(help="A job's id. Not needed when there is one.", show_default=False)
+]
+
+
+def run_script(
+    ctx: typer.Context,
+    script: Annotated[Path, typer.Argument(help="A Python file. Its folder is shipped with it.")],
+    on: Annotated[str | None, typer.Option("--on", metavar="NAME", help="An existing deployment.")] = None,
+    tpu: Annotated[
+        str | None, typer.Option("--tpu", metavar="TYPE", help="A TPU made for it, and deleted after it.")
+    ] = None,
+    recipe: Annotated[str | None, typer.Option("--recipe", help="The same, from a recipe.")] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option("--env", "-e", metavar="NAME", help="Forward a variable, or PREFIX*, as a secret."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option("--output", "-o", metavar="PATH[:TARGET]", help="Bring it back, or put it in gs://."),
+    ] = None,
+    no_tpu: Annotated[
+        bool, typer.Option("--no-tpu", help="Run on the first host's CPU, beside the server.")
+    ] = False,
+    python: Annotated[
+        str | None, typer.Option("--python", help="The environment's Python. Default: 3.12.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it has started.")] = False,
+    name: options.NewName = None,
+    project: options.Project = None,
+    zone: options.Zone = None,
+    sets: options.Sets = None,
+    sandbox: options.InSandbox = False,
+    skip_checks: options.SkipChecks = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Run a Python script on a TPU, and pass on its output and status."""
+    with session(as_json, verbose, OWN_FAILURE) as run:
+        from tpuctl.cli import job_start
+        from tpuctl.jobs import submission
+
+        run.creates_nothing = True
+        wanted = submission.of_script(script, ctx.meta[COMMAND])
+        wanted.forward(env or [])
+        wanted.outputs = [submission.read_output(output) for output in outputs or []]
+        wanted.uses_tpu, wanted.python = not no_tpu, python
+        where = job_start.Where(on, tpu, recipe, name, project, zone, sets or [], sandbox, skip_checks)
+        with contextlib.closing(job_start.start(run, wanted, where, detach)) as job:
+            if detach:
+                run.context.say(job_start.fate_of(job))
+                run.result(_document(job), job.record.id)
+                return
+            job_start.see_through(run, job, sys.stderr.buffer if as_json else None)
+            _conclude(run, job, None)
+
+
+@app.command("list")
+def list_jobs(as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """List this machine's jobs."""
+    with session(as_json, verbose) as run:
+        from tpuctl.jobs.job import Job
+        from tpuctl.jobs.record import JobStore
+
+        store, documents = JobStore(paths.home()), []
+        for job_id in store.ids():
+            try:
+                job = Job(run.context, store, store.load(job_id), patience=0)
+            except TpuctlError as error:
+                run.context.warn(error.message)
+                continue
+            with contextlib.closing(job):
+                try:
+                    job.refresh()
+                    documents.append(_document(job))
+                except TpuctlError as error:
+                    documents.append({**_document(job), "state": "unknown", "detail": error.message})
+        documents.sort(key=lambda document: document["created_at"])
+        rows = [["ID", "WHAT", "STATE", "EXIT", "ON", "RESULT"]]
+        for one in documents:
+            kept = "collected" if one["collected"] else f"kept until {one['expires_at'] or 'it is collected'}"
+            on, status = one["deployment"] + " [sandbox]" * one["sandbox"], one["command_exit"]
+            rows.append(
+                [
+                    one["id"],
+                    one["what"],
+                    one["state"],
+                    "-" if status is None else str(status),
+                    on,
+                    "none" if one["state"] == "lost" else kept,
+                ]
+            )
+        run.result({"jobs": documents}, table(rows) if documents else "There are no jobs.")
+
+
+@app.command()
+def logs(
+    job_id: JobId = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    worker: options.Worker = "all",
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Print what a job has written."""
+    with session(as_json, verbose) as run, _open(run, job_id) as job:
+        from tpuctl.cli.job_start import Printer
+
+        if follow:
+            run.refuse_json("--follow")
+        if worker != "all" and not (worker.isdecimal() and int(worker) < job.record.hosts):
+            raise UsageError(f"There is no host {worker}.", f"The job has {job.record.hosts}, from 0.")
+        if as_json:
+            job.refresh()
+            written = {"stdout": bytearray(), "stderr": bytearray()}
+            job.show(
+                lambda host, stream, data: written[stream].extend(
+                    data if worker in ("all", str(host)) else b""
+                )
+            )
+            run.result(
+                {**_document(job), **{key: text.decode(errors="replace") for key, text in written.items()}},
+                None,
+            )
+            return
+        with contextlib.closing(
+            Printer(job.record.hosts, only=None if worker == "all" else int(worker))
+        ) as printer:
+            job.follow(printer, float("inf") if follow else 0)
+
+
+@app.command()
+def wait(job_id: JobId = None, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Wait for a job's end, collect it, and pass on its status."""
+    with session(as_json, verbose, OWN_FAILURE) as run, _open(run, job_id) as job:
+        job.follow(None)
+        job.collect()
+        _conclude(run, job, job.record.state)
+
+
+@app.command()
+def result(job_id: JobId = None, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Collect a job that has ended, print its value or its output, and pass on its status."""
+    with session(as_json, verbose, OWN_FAILURE) as run, _open(run, job_id) as job:
+        from tpuctl.cli.job_start import Printer
+
+        if not job.refresh():
+            raise UsageError(f"{job.record.id} is still running.", f"Use: tpuctl jobs wait {job.record.id}")
+        job.collect()
+        if not (as_json or job.record.is_function):
+            with contextlib.closing(Printer(job.record.hosts)) as printer:
+                job.show(printer)
+        _conclude(run, job, _document(job)["value"])
+
+
+@app.command()
+def cancel(job_id: JobId = None, as_json: options.Json = False, verbose: options.Verbose = False) -> None:
+    """Stop a job, collect what it has left, and delete a TPU that was made for it."""
+    with session(as_json, verbose) as run, _open(run, job_id) as job:
+        job.cancel()
+        job.collect()
+        run.result(_document(job), job.record.state)
+
+
+@contextlib.contextmanager
+def _open(run: Session, job_id: str | None) -> Iterator["Job"]:
+    from tpuctl.jobs.job import Job
+    from tpuctl.jobs.record import JobStore
+
+    store = JobStore(paths.home())
+    with contextlib.closing(Job(run.context, store, store.choose(job_id))) as job:
+        run.current, run.progress.sandbox = job.deployment, job.record.sandbox
+        yield job
+
+
+def _conclude(run: Session, job: "Job", text: str | None) -> None:
+    record = job.record
+    run.current = job.deployment
+    if error := job.failure():
+        run.findings = _document(job)
+        raise error
+    if record.detail:
+        run.context.warn(record.detail)
+    if record.exit and record.hosts > 1:
+        run.context.say(f"Host {record.host} exited with status {record.exit}, so the others were stopped.")
+    run.result(_document(job), text)
+    raise typer.Exit(record.exit or 0)
+
+
+def _document(job: "Job") -> dict[str, Any]:
+    record, value = job.record, job.folder / "result.txt"
+    return {
+        **record.model_dump(
+            mode="json",
+            include={"id", "what", "state", "hosts", "host", "detail", "collected", "outputs", "sandbox"},
+        ),
+        "deployment": record.deployment_name,
+        "created_at": rfc3339(record.created_at),
+        "expires_at": rfc3339(job.deployment.record.deadline)
+        if job.deployment and not record.collected
+        else None,
+        "command_exit": record.exit,
+        "value": value.read_text() if value.exists() else None,
+        "folder": str(job.folder),
+    }

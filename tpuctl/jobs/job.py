@@ -1,0 +1,258 @@
+"""A job that has been started: following it, collecting what it left, and ending a TPU made for it."""
+
+import base64
+import contextlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from tpuctl.agent.protocol import STREAMS, Json
+from tpuctl.errors import InstallError, PreemptedError, TpuctlError
+from tpuctl.events import StepEvent
+from tpuctl.jobs.record import JobRecord, JobStore, Output
+from tpuctl.lifecycle import down, explain
+from tpuctl.lifecycle.context import Context
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.logs import LogSource
+from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet, Vm
+from tpuctl.ssh import transfer
+
+Show = Callable[[int, str, bytes], None]  # host, stream, data
+RESULT_FILES = ("result.pickle", "result.txt")
+_HOSTS_FOLLOWED = 8  # the output of the others comes at the end
+
+
+class Job:
+    def __init__(
+        self,
+        context: Context,
+        store: JobStore,
+        record: JobRecord,
+        fleet: Fleet | None = None,
+        patience: float = BOOT_SECONDS,
+    ) -> None:
+        self._context, self._store, self.record = context, store, record
+        self.folder = store.folder(record.id)
+        known = context.store.named(record.deployment)
+        self.deployment = Deployment(context, known) if known else None
+        self._fleet = fleet or (self.deployment and Fleet(self.deployment, patience))
+        self._lock = FileLock(self.folder / "lock")
+        self._shown: dict[Path, int] = {}
+        self._remote = ""  # its folder on the VM
+        self.progress = ""
+
+    def close(self) -> None:
+        if self._fleet:
+            self._fleet.__exit__()
+
+    def refresh(self, wait: float = 0) -> bool:
+        """Fetch new output, and say whether it has ended."""
+        with self._lock:
+            self.record = self._store.load(self.record.id)
+            if self.record.state == "running":
+                self._unless_gone(lambda fleet: self._pull(fleet, wait))
+            return self.record.state != "running"
+
+    def show(self, show: Show) -> None:
+        """What has been fetched since the last call."""
+        for host in range(self.record.hosts):
+            for stream in STREAMS:
+                path = self._log(stream, host)
+                with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                    file.seek(self._shown.get(path, 0))
+                    while data := file.read(1 << 20):
+                        show(host, stream, data)
+                    self._shown[path] = file.tell()
+
+    def follow(self, show: Show | None, seconds: float = float("inf")) -> bool:
+        clock, building = self._context.clock, False
+        deadline = clock.monotonic() + seconds
+        while True:
+            ended = self.refresh(wait=min(1, max(deadline - clock.monotonic(), 0)))
+            if self.progress not in ("", "running") and not ended:
+                building = True
+                self._context.emit(StepEvent("Environment", "running", self.progress))
+            elif building:
+                building = False
+                self._context.emit(
+                    StepEvent("Environment", "failed" if ended and self.record.exit is None else "done")
+                )
+            if show:
+                self.show(show)
+            if ended or clock.monotonic() >= deadline:
+                return ended
+
+    def cancel(self) -> None:
+        def stop(fleet: Fleet) -> None:
+            fleet.each(
+                lambda vm: vm.call("stop_job", {"name": self.record.id}), fleet.vms[: self.record.hosts]
+            )
+
+        with self._lock:
+            if not self.refresh():
+                self._unless_gone(stop)
+                self.follow(None)
+
+    def collect(self, wait_for_deletion: bool = True) -> None:
+        """Of a job that has ended. If its files cannot be fetched, its TPU is kept."""
+        with self._lock:
+            self.record = self._store.load(self.record.id)
+            if not self.record.collected:
+                self._unless_gone(self._fetch)
+                self.record.collected = True
+                self._store.save(self.record)
+            if self.record.owns_tpu and self.deployment and self.deployment.record.state != "deleted":
+                self.close()
+                down.down(self.deployment, wait_for_deletion)
+
+    def failure(self) -> TpuctlError | None:
+        """Why it has no exit status."""
+        record = self.record
+        if record.exit is not None:
+            return None
+        where = f"Host {record.host}: " if record.hosts > 1 and record.host is not None else ""
+        kept = self.folder / "failure.json"
+        found = json.loads(kept.read_bytes()) if kept.exists() else {}
+        kind = (
+            PreemptedError
+            if found.pop("preempted", False)
+            else InstallError
+            if record.state == "failed"
+            else TpuctlError
+        )
+        return kind(f"{where}{record.detail}", **found)
+
+    def _log(self, stream: str, host: int) -> Path:
+        return self.folder / f"{stream}-{host}"
+
+    def _unless_gone(self, work: Callable[[Fleet], None]) -> None:
+        deployment = self.deployment
+        try:
+            if deployment and self._fleet:
+                deployment.require_wanted()
+                work(self._fleet)
+                return
+        except TpuctlError as error:
+            assert deployment
+            resource = deployment.look() if deployment.record.intent == "up" else None
+            if resource and not resource.is_dead and resource.state != "deleting":
+                raise error
+        self._without_the_tpu()
+
+    def _without_the_tpu(self) -> None:
+        record, deployment = self.record, self.deployment
+        if record.state != "running":
+            if any(not output.in_a_bucket for output in record.outputs) and record.state != "lost":
+                self._context.warn("Its TPU has gone, so its output files cannot be fetched.")
+            return
+        if record.bucket and deployment:
+            read = deployment.provider.survey().read_object
+            if outcome := read(f"{record.bucket}/outcome.json"):
+                for host in range(record.hosts):
+                    for stream in STREAMS:
+                        self._log(stream, host).write_bytes(read(f"{record.bucket}/{stream}-{host}") or b"")
+                self._end(json.loads(outcome))
+                return
+        preempted = bool(deployment and deployment.record.state == "preempted")
+        why = "Google took its TPU back" if preempted else "Its TPU was deleted, or its lifetime ended,"
+        (self.folder / "failure.json").write_text(json.dumps({"preempted": preempted}))
+        record.state, record.detail = "lost", f"{why} before the job was collected."
+        self._store.save(record)
+
+    def _pull(self, fleet: Fleet, wait: float) -> None:
+        vms = fleet.vms[: self.record.hosts]
+        head = self._pull_from(fleet.head, wait if len(vms) == 1 else min(wait, 0.3))
+        state = head["state"]
+        self.progress, self._remote = state.get("detail", ""), head["folder"]
+
+        def pull_other(vm: Vm) -> None:
+            with contextlib.suppress(TpuctlError):  # the first host tells of one that is lost
+                vm.stop_waiting()
+                self._pull_from(vm, 0)
+
+        fleet.each(pull_other, vms[1:] if head["ended"] else vms[1:_HOSTS_FOLLOWED])
+        if not head["ended"]:
+            return
+        if state["status"] == "stopped":
+            self.record.state, self.record.detail = "cancelled", "The job was cancelled."
+        elif state["status"] not in ("done", "failed"):
+            self.record.state, self.record.detail = "lost", "The job ended without a word, as after a reboot."
+        else:
+            outcome = state.get("result") or {"host": 0, "exit": None, "error": state["error"]["message"]}
+            if outcome["exit"] is None:
+                self._explain(outcome, vms[outcome["host"]])
+            self._end(outcome)
+        self._store.save(self.record)
+
+    def _pull_from(self, vm: Vm, wait: float) -> Json:
+        paths = [self._log(stream, vm.worker) for stream in STREAMS]
+        while True:
+            offsets = [path.stat().st_size if path.exists() else 0 for path in paths]
+            reply = vm.call(
+                "job_output", {"name": self.record.id, "offsets": offsets, "wait": wait}, timeout=60
+            )
+            for path, piece in zip(paths, reply["pieces"], strict=True):
+                with path.open("ab") as file:
+                    file.write(base64.b64decode(piece))
+            if not reply["more"]:
+                return reply
+
+    def _explain(self, outcome: Json, vm: Vm) -> None:
+        assert self.deployment
+        source = LogSource("jobs", self.record.id)
+        found = explain.diagnosis(InstallError(outcome["error"]), self.deployment.record, vm, source)
+        hint = "Mend the job's dependency file." if found.cause == "resolver_conflict" else found.hint
+        outcome["error"] = found.message
+        (self.folder / "failure.json").write_text(
+            json.dumps({"hint": hint, "log": found.log, "cause": found.cause})
+        )
+
+    def _end(self, outcome: Json) -> None:
+        record = self.record
+        record.exit, record.host = outcome["exit"], outcome["host"]
+        record.detail = outcome.get("error") or outcome.get("warning")
+        record.state = "succeeded" if record.exit == 0 else "failed"
+        if "warning" in outcome:  # they are fetched instead
+            fallen = [o for o in record.outputs if o.in_a_bucket]
+            record.outputs = [o for o in record.outputs if not o.in_a_bucket]
+            record.outputs += [
+                Output(source=o.source, target=str(self.folder / "outputs" / o.source)) for o in fallen
+            ]
+            record.detail = f"{outcome['warning']} They come to {self.folder / 'outputs'} instead."
+        self._store.save(record)
+
+    def _fetch(self, fleet: Fleet) -> None:
+        record, vms = self.record, fleet.vms[: self.record.hosts]
+        self._remote = self._remote or self._pull_from(fleet.head, 0)["folder"]
+
+        def fetch(vm: Vm) -> list[str]:
+            found = []
+            remote = self._remote if not vm.worker else self._pull_from(vm, 0)["folder"]
+            for output in (output for output in record.outputs if not output.in_a_bucket):
+                target = Path(f"{output.target}.host-{vm.worker}" if vm.worker else output.target)
+                if transfer.fetch(vm.connect(), f"{remote}/work/{output.source}", target):
+                    found.append(output.source)
+            for name in RESULT_FILES if record.is_function and vm.worker == (record.host or 0) else ():
+                transfer.fetch(vm.connect(), f"{remote}/work/.tpuctl/{name}", self.folder / name)
+            return found
+
+        wanted = {output.source for output in record.outputs if not output.in_a_bucket}
+        if wanted or record.is_function:
+            lost = [vm for vm in vms if record.exit is None and vm.worker == record.host != 0]
+            fetched = fleet.each(fetch, [vm for vm in vms if vm not in lost])
+            for source in sorted(wanted.difference(*fetched)):
+                self._context.warn(f"The job left nothing in {source}.")
+        if not record.owns_tpu:
+            with contextlib.suppress(TpuctlError):
+                fleet.each(lambda vm: vm.call("remove_job", {"name": record.id}), vms)
+
+    def discard(self) -> None:
+        """For one that could not be started."""
+        if self._fleet:
+            for vm in self._fleet.vms[: self.record.hosts]:
+                with contextlib.suppress(TpuctlError):
+                    vm.call_if_connected("remove_job", {"name": self.record.id})
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,144 @@
+"""Starting a job on a deployment's hosts."""
+
+import base64
+import io
+import secrets
+from collections.abc import Iterator
+
+from tpuctl.agent.protocol import Json
+from tpuctl.engines import vllm
+from tpuctl.events import step
+from tpuctl.jobs import requirements
+from tpuctl.jobs.bundle import Bundle
+from tpuctl.jobs.record import JobRecord, JobStore
+from tpuctl.jobs.submission import Submission
+from tpuctl.lifecycle import clients
+from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.vm import Fleet, Vm
+
+_BATCH_BYTES = 4 << 20
+
+
+def new_record(deployment: Deployment, submission: Submission, owns_tpu: bool) -> JobRecord:
+    record, job_id = deployment.record, f"job-{secrets.token_hex(4)}"
+    bucket = next((output.target for output in submission.outputs if output.in_a_bucket), None)
+    return JobRecord(
+        id=job_id,
+        what=submission.what,
+        is_function=submission.is_function,
+        created_at=deployment.context.clock.now(),
+        deployment=record.id,
+        deployment_name=record.name,
+        sandbox=record.sandbox,
+        owns_tpu=owns_tpu,
+        hosts=len(record.hosts) if submission.uses_tpu else 1,
+        outputs=submission.outputs,
+        bucket=bucket and f"{bucket}/tpuctl-{job_id}",
+    )
+
+
+def launch(
+    deployment: Deployment,
+    fleet: Fleet,
+    submission: Submission,
+    job: JobRecord,
+    store: JobStore,
+    detached: bool,
+) -> None:
+    """The record is on disk before anything runs."""
+    vms, spec = fleet.vms[: job.hosts], _spec(deployment, submission, job, detached)
+    with step(deployment.context.emit, "Files") as line:
+        sent = fleet.each(lambda vm: _send(vm, submission.bundle), vms)[0]
+        line.outcome, line.changed = f"{sent} of {len(submission.bundle.manifest)} sent", bool(sent)
+    store.save(job)
+
+    def start(vm: Vm) -> None:
+        env = {**spec["env"], "TPUCTL_HOST": str(vm.worker)}
+        vm.call(
+            "start_job",
+            {"name": job.id, "spec": {**spec, "host": vm.worker, "env": env}, "secrets": submission.secrets},
+        )
+
+    fleet.each(start, vms[:1])  # it is the one that would refuse
+    fleet.each(start, vms[1:])
+
+
+def _spec(deployment: Deployment, submission: Submission, job: JobRecord, detached: bool) -> Json:
+    record = deployment.record
+    head = record.hosts[0].internal_address or record.hosts[0].address
+    env = {"TPUCTL_JOB": job.id, "TPUCTL_HOSTS": str(job.hosts), "TPUCTL_HEAD": head}
+    defaults = {"PYTHONUNBUFFERED": "1", "TPU_LOG_DIR": "disabled"}
+    if not submission.uses_tpu:
+        env["JAX_PLATFORMS"] = "cpu"
+        if record.servers:
+            beside = clients.endpoint_variables(deployment, f"http://127.0.0.1:{record.servers[0].port}/v1")
+            env |= {name: value for name, value in beside.items() if name not in submission.secrets}
+        if record.ray_port:
+            env |= {"RAY_ADDRESS": f"{head}:{record.ray_port}", "RAY_AUTH_MODE": "token"}
+    in_buckets = [output for output in job.outputs if output.in_a_bucket]
+    return {
+        "kind": "script",
+        "argv": submission.argv,
+        "manifest": submission.bundle.manifest,
+        "environment": _environment(deployment, submission),
+        "uses": ["install", "packages", "setup-runtime"],
+        "env": env,
+        "default_env": defaults,
+        "needs_chips": submission.uses_tpu,
+        "peers": {
+            "hosts": job.hosts,
+            "address": head,
+            "port": 20000 + secrets.randbelow(10000),
+            "token": secrets.token_hex(16),
+        },
+        "outputs": [output.model_dump() for output in in_buckets],
+        "bucket": job.bucket,
+        "delete_tpu": bool(
+            detached and job.owns_tpu and job.bucket and in_buckets == job.outputs and not job.is_function
+        ),
+    }
+
+
+def _environment(deployment: Deployment, submission: Submission) -> Json | None:
+    """None for the deployment's own, which has JAX, if the job has no dependency file."""
+    record, needs = deployment.record, submission.needs
+    lines = (
+        requirements.for_the_sandbox(needs, submission.bundle)
+        if record.sandbox
+        else requirements.for_a_tpu(needs)
+    )
+    has_its_own = record.recipe["install"]["method"] != "none" and not (record.sandbox and lines)
+    if has_its_own and not (needs.file or submission.python):
+        return None
+    return {
+        "python": submission.python or (None if record.sandbox else vllm.PYTHON),
+        "requirements": lines,
+        "constraints": needs.constraints,
+        "for_vllm": "vllm-tpu" in needs.names and "torch" not in needs.names,
+    }
+
+
+def _send(vm: Vm, bundle: Bundle) -> int:
+    missing = vm.call("missing_blobs", {"digests": list(bundle.contents)})["digests"]
+    sender, size = secrets.token_hex(4), 0
+    batch: list[list[object]] = []
+    for piece, length in _pieces(bundle, missing):
+        batch.append(piece)
+        size += length
+        if size >= _BATCH_BYTES:
+            vm.call("put_blobs", {"pieces": batch, "sender": sender}, timeout=600)
+            batch, size = [], 0
+    if batch:
+        vm.call("put_blobs", {"pieces": batch, "sender": sender}, timeout=600)
+    return len(missing)
+
+
+def _pieces(bundle: Bundle, digests: list[str]) -> Iterator[tuple[list[object], int]]:
+    for digest in digests:
+        content = bundle.contents[digest]
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+            size = file.seek(0, io.SEEK_END)
+            for offset in range(0, size or 1, _BATCH_BYTES):
+                file.seek(offset)
+                data = file.read(_BATCH_BYTES)
+                yield [digest, offset, size, base64.b64encode(data).decode()], len(data)

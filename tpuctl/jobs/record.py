@@ -1,0 +1,87 @@
+"""What this machine stores about a job: its record and, beside that, its output and result."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from tpuctl.errors import StateError, UsageError
+from tpuctl.state.files import write_atomically
+from tpuctl.state.record import Stored
+
+FORMAT = 1
+JobState = Literal["running", "succeeded", "failed", "cancelled", "lost"]
+
+
+class Output(Stored):
+    source: str  # from the script's folder on the VM
+    target: str  # an absolute path on this machine, or gs://
+
+    @property
+    def in_a_bucket(self) -> bool:
+        return self.target.startswith("gs://")
+
+
+class JobRecord(Stored):
+    format: int = FORMAT
+    id: str
+    what: str
+    is_function: bool = False
+    created_at: datetime
+    deployment: str  # its id
+    deployment_name: str
+    sandbox: bool
+    owns_tpu: bool  # which was made for it, and goes with it
+    hosts: int
+    outputs: list[Output]
+    bucket: str | None = None  # where its logs and outcome are copied
+    state: JobState = "running"
+    exit: int | None = None
+    host: int | None = None  # that ended it
+    detail: str | None = None
+    collected: bool = False
+
+
+class JobStore:
+    def __init__(self, home: Path) -> None:
+        self._root = home / "jobs"
+
+    def folder(self, job_id: str) -> Path:
+        return self._root / job_id
+
+    def save(self, record: JobRecord) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder(record.id).mkdir(exist_ok=True)
+        write_atomically(
+            self.folder(record.id) / "job.json", record.model_dump_json(indent=2).encode() + b"\n"
+        )
+
+    def load(self, job_id: str) -> JobRecord:
+        path = self.folder(job_id) / "job.json"
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise StateError(f"{path} was written by a newer tpuctl.", "Upgrade tpuctl.")
+            return JobRecord.model_validate(stored)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise StateError(
+                f"The job's record {path} is damaged.", "`tpuctl list` shows its TPU."
+            ) from error
+
+    def ids(self) -> list[str]:
+        return sorted(path.parent.name for path in self._root.glob("*/job.json"))
+
+    def choose(self, job_id: str | None) -> JobRecord:
+        """With no id: the one that is not collected, or else the only one."""
+        ids = self.ids()
+        if job_id in ids:
+            return self.load(str(job_id))
+        candidates = [] if job_id else [one for one in ids if not self.load(one).collected] or ids
+        if len(candidates) == 1:
+            return self.load(candidates[0])
+        message = (
+            "There are several jobs."
+            if candidates
+            else f"This machine has no job{f' {job_id}' if job_id else ''}."
+        )
+        raise UsageError(message, "`tpuctl jobs list` shows their ids.")

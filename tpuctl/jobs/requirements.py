@@ -1,0 +1,126 @@
+"""A job's dependency file, as the requirements of its environment."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from tpuctl.engines import vllm
+from tpuctl.errors import UsageError
+from tpuctl.jobs.bundle import Bundle, folders_upward
+
+JAX = "jax[tpu]==0.11.2"  # the one that the pinned vllm-tpu has
+_PROVIDED = ("jax", "jaxlib", "libtpu", "libtpu-nightly")
+_KEEP = re.compile(r"#.*\b(tpuctl|kn):\s*keep\b")
+_INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[ =]*(\S+)")
+_LOCAL = re.compile(r"(?:(?:-e|--editable)[ =]+)?([./]\S*|[^\s@:]+\.(?:whl|tar\.gz))")
+
+
+@dataclass
+class Needs:
+    file: Path | None = None
+    lines: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
+
+
+def find(bundle: Bundle, start: Path) -> Needs:
+    candidates = (
+        folder / name for folder in folders_upward(start) for name in ("requirements.txt", "pyproject.toml")
+    )
+    needs = Needs(next((path for path in candidates if path.is_file()), None))
+    if needs.file:
+        for place, line, kept, constrains in _entries(needs.file, False, ()):
+            if (settled := _settle(needs, bundle, place, line, kept)) and constrains:
+                needs.constraints.append(settled)
+            elif settled:
+                needs.lines.append(settled)
+                needs.names.add(_name_in(settled))
+    return needs
+
+
+def _entries(
+    path: Path, constrains: bool, within: tuple[Path, ...]
+) -> Iterator[tuple[Path, str, bool, bool]]:
+    """Each line with its file, whether it is marked to keep, and whether it is a constraint."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        listed = (
+            tomllib.loads(text).get("project", {}).get("dependencies", []) if path.suffix == ".toml" else None
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.", "Mend it, or remove it."
+        ) from None
+    if listed is not None:
+        marked = [line for line in text.splitlines() if _KEEP.search(line)]
+        yield from ((path, str(entry), any(str(entry) in line for line in marked), False) for entry in listed)
+        return
+    for raw in re.sub(r"\\\r?\n", " ", text).splitlines():
+        line = re.sub(
+            r"(^|\s)#.*|\s--hash[= ]\S+", "", raw
+        ).strip()  # ours has no hash, so none can be required
+        if (include := _INCLUDE.fullmatch(line)) and "://" not in line:
+            other = (path.parent / include[2]).resolve()
+            if other not in within:
+                yield from _entries(other, constrains or "-c" in include[1], (*within, path))
+        elif line:
+            yield path, line, bool(_KEEP.search(raw)), constrains
+
+
+def _settle(needs: Needs, bundle: Bundle, place: Path, line: str, kept: bool) -> str | None:
+    if local := _LOCAL.fullmatch(line):
+        path = (place.parent / local[1].partition("[")[0]).resolve()
+        if not path.is_file():
+            needs.warnings.append(
+                f"`{line}` in {place.name} is not installed. The script's folder is shipped as it is."
+            )
+            return None
+        bundle.add(f".tpuctl-wheels/{path.name}", path)
+        return f"./.tpuctl-wheels/{path.name}  # {bundle.manifest[f'.tpuctl-wheels/{path.name}'][0]}"
+    if line.startswith("-") or re.match(r"[\w+]+://", line):
+        return line
+    try:
+        requirement = Requirement(line)
+    except InvalidRequirement:
+        raise UsageError(f"{place}: `{line[:80]}` is not a requirement.", "Write it like numpy>=2.") from None
+    name = canonicalize_name(requirement.name)
+    if name in _PROVIDED and not kept:
+        needs.warnings.append(
+            f"`{line}` is dropped, since JAX for the TPU is provided. To keep it, add: # tpuctl:keep"
+        )
+        return None
+    if name == "vllm":
+        needs.warnings.append("`vllm` is the build for GPUs. For a TPU, list vllm-tpu.")
+    if name == "vllm-tpu" and not (requirement.specifier or requirement.url):
+        requirement.specifier &= f"=={vllm.PINNED_VERSION}"
+        return str(requirement)
+    return None if name == "tpuctl" else line  # a stand-in for it is shipped
+
+
+def _name_in(line: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", line, maxsplit=1)[0])
+
+
+def for_a_tpu(needs: Needs) -> list[str]:
+    return needs.lines if needs.names & {"vllm-tpu", "jax"} else [JAX, *needs.lines]
+
+
+def for_the_sandbox(needs: Needs, bundle: Bundle) -> list[str]:
+    """JAX for the CPU, and only for code that names it, since it is a large download."""
+    sources = [bundle.root / name for name in bundle.manifest if name.endswith(".py")]
+    uses_jax = any(
+        re.search(rb"(?m)^\s*(import|from) jax\b", path.read_bytes()) for path in sources if path.exists()
+    )
+    if "vllm-tpu" in needs.names:
+        needs.warnings.append("The sandbox does not install vllm-tpu.")
+    return ["jax"] * uses_jax + [
+        line for line in needs.lines if _name_in(line) not in ("vllm-tpu", *_PROVIDED)
+    ]
