@@ -2,10 +2,11 @@
 
 import sys
 
-from benchmarks import commands, slices, startup, tunnel
+from benchmarks import commands, gateway, slices, startup, tunnel
 
 _GROUPS = {
     "tunnel": tunnel.figures,
+    "gateway": gateway.figures,
     "commands": commands.figures,
     "startup": startup.figures,
     "slices": slices.figures,

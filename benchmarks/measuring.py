@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.cli import Cli
+from tests.support.tools import eventually, is_listening
 from tpuctl.sandbox.vm import OFF_GOOGLE_CLOUD
 
 
@@ -56,3 +58,9 @@ def new_user() -> Iterator[Cli]:
             yield cli
         finally:
             cli.end_processes()
+
+
+def start_server(stack: contextlib.ExitStack, port: int, *argv: object) -> None:
+    process = stack.enter_context(subprocess.Popen(list(map(str, argv)), stderr=subprocess.DEVNULL))
+    stack.callback(process.kill)
+    eventually(lambda: is_listening(port))

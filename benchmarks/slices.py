@@ -1,4 +1,4 @@
-"""What the command needs to set up 64 hosts, against 16."""
+"""What the command needs to set up 64 hosts, against 16, and to run a job a second time."""
 
 import contextlib
 import time
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from benchmarks.measuring import Figure, new_user
+from benchmarks.measuring import Figure, in_turns, new_user, timed
 
 
 def figures() -> Iterator[Figure]:
@@ -15,6 +15,23 @@ def figures() -> Iterator[Figure]:
         yield Figure(
             f"{what} of `up`, 64 hosts against 16", many / few, "x", at_most=2, detail=f"{many} against {few}"
         )
+    yield _second_run()
+
+
+def _second_run() -> Figure:
+    with new_user() as cli:
+        (cli.folder / "app" / ".git").mkdir(parents=True)
+        (cli.folder / "app" / "requirements.txt").write_text("tabulate")
+        (cli.folder / "app" / "main.py").write_text("import tabulate")
+        cli("up", cli.recipe({"tpu": {"type": "v6e-1"}}), "--sandbox")
+        try:
+            first = timed(lambda: cli("run", "app/main.py", "--on=demo"))
+            (again,) = in_turns(5, lambda: timed(lambda: cli("run", "app/main.py", "--on=demo")))
+        finally:
+            cli("down", "--force")
+    return Figure(
+        "`run` that reuses its environment", again, " s", at_most=2, detail=f"{again / first:.2f}x the first"
+    )
 
 
 def _peaks(tpu_type: str) -> tuple[int, int]:

@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import json
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import load
-from benchmarks.measuring import Figure, in_turns, new_user, timed
+from benchmarks.measuring import Figure, in_turns, new_user, start_server, timed
 from tests.support.hub import FakeHub
 from tests.support.project import Project
-from tests.support.tools import eventually, free_port, is_listening
+from tests.support.tools import free_port
 from tpuctl.agent.machine import allow_many_files
 
 _STREAMS = 1000
@@ -26,7 +25,7 @@ def figures() -> Iterator[Figure]:
         project = stack.enter_context(contextlib.closing(Project(cli, hub, rekey_limit="default")))
         cli("up", project.recipe(), "--no-tunnel")
         cli("stop")
-        _start(stack, project.port, sys.executable, "-m", "benchmarks.load", "serve", project.port)
+        start_server(stack, project.port, sys.executable, "-m", "benchmarks.load", "serve", project.port)
         sshd = project.node.ssh_ports[0]
         ours, theirs = _tunnels(stack, project, sshd)
         yield from _streams(project, ours, theirs)
@@ -39,7 +38,7 @@ def figures() -> Iterator[Figure]:
             yield Figure(f"Bulk, {direction}", usual / mine, "x", at_least=0.9, detail=speeds)
             yield Figure(f"Bulk, {direction}, against ssh -L with our cipher", alike / mine, "x")
         slow = free_port()
-        _start(stack, slow, sys.executable, "-m", "benchmarks.load", "delay", slow, sshd)
+        start_server(stack, slow, sys.executable, "-m", "benchmarks.load", "delay", slow, sshd)
         seconds = in_turns(15, *(_transfer(port, "ping", 0) for port in _tunnels(stack, project, slow)))
         detail = f"{seconds[0] * 1000:.0f} ms against {seconds[1] * 1000:.0f} ms"
         yield Figure(
@@ -85,7 +84,7 @@ def _openssh(stack: contextlib.ExitStack, project: Project, ssh_port: int, *more
         "-oLogLevel=error",
     ]
     login = ["-F", "none", "-i", next(cli.home.rglob("id_ed25519")), "-p", ssh_port, *options, *more]
-    _start(
+    start_server(
         stack,
         theirs,
         "ssh",
@@ -95,12 +94,6 @@ def _openssh(stack: contextlib.ExitStack, project: Project, ssh_port: int, *more
         "tpuctl@127.0.0.1",
     )
     return theirs
-
-
-def _start(stack: contextlib.ExitStack, port: int, *argv: object) -> None:
-    process = stack.enter_context(subprocess.Popen(list(map(str, argv)), stderr=subprocess.DEVNULL))
-    stack.callback(process.kill)
-    eventually(lambda: is_listening(port))
 
 
 def _transfer(port: int, kind: str, size: int) -> functools.partial[float]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
-from tpuctl.errors import TpuctlError
+from tpuctl.errors import Terminated, TpuctlError
 
 if TYPE_CHECKING:
     from tpuctl.cli.session import Session
@@ -35,10 +35,13 @@ class Deployment:
         self.sandbox: bool = summary["sandbox"]
 
     def __enter__(self) -> Self:
+        self._leaving = contextlib.ExitStack()
+        self._leaving.enter_context(_unwinding_on_sigterm())
+        self._leaving.callback(self.down)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.down()
+    def __exit__(self, *details: Any) -> None:
+        self._leaving.__exit__(*details)
 
     def down(self) -> None:
         """Delete the TPU, and raise `tpuctl.Error` unless Google confirms it."""
@@ -207,12 +210,41 @@ def _listed(texts: Sequence[str]) -> list[str]:
 
 
 @contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """It is how CI cancels a job. The process still ends by it, once the TPU is deleted."""
+    import signal
+    import threading
+
+    if (
+        threading.current_thread() is not threading.main_thread()
+        or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    ):
+        yield
+        return
+    received = False
+
+    def terminate(*_: object) -> None:
+        nonlocal received
+        received = True
+        raise Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)
+
+
+@contextlib.contextmanager
 def _session() -> Iterator[Session]:
     from tpuctl.cli.session import Session
 
     run = Session(as_json=False, verbose=False)
     try:
-        yield run
+        with _unwinding_on_sigterm():
+            yield run
     except TpuctlError as error:
         for note in filter(None, [*error.log, error.hint, error.aftermath]):
             error.add_note(note)

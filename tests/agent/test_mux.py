@@ -15,7 +15,7 @@ class Tunnel:
         self.server = socket.create_server(("127.0.0.1", 0))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.link = link or socket.socketpair()
-        ends = [{"listener": self._listener}, {"port": server_port or self.server.getsockname()[1]}]
+        ends = [{"listener": self._listener}, {"port": lambda: server_port or self.server.getsockname()[1]}]
         for link, end in zip(self.link, ends, strict=True):
             threading.Thread(target=self._run, args=(link, end), daemon=True).start()
 
@@ -103,7 +103,7 @@ def test_a_silent_link_is_given_up():
     ours, _silent = socket.socketpair()
 
     with pytest.raises(LinkLost, match="no answer"):
-        Multiplexer(ours.fileno(), (outgoing := ours.dup()).fileno(), patience=0.01, port=1).run()
+        Multiplexer(ours.fileno(), (outgoing := ours.dup()).fileno(), patience=0.01, port=lambda: 1).run()
     outgoing.close()
 
 

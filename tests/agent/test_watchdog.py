@@ -10,7 +10,7 @@ from tpuctl.agent import activity
 from tpuctl.agent.watchdog import Watchdog
 from tpuctl.clock import rfc3339
 from tpuctl.lifecycle.startup import startup_script
-from tpuctl.sandbox.api import Refusal
+from tpuctl.sandbox.calls import Refusal
 
 HOUR = 3600
 

@@ -46,13 +46,23 @@ def test_skip_checks_overrides_and_the_tpu_then_needs_no_override(world, no_hub)
     assert "max-model-len" in world("restart", "--set=serve.args.max-modle-len=1", code=2).err
 
 
+SPARE_CHIPS = {
+    "multi-model-v5e": ["chips"],
+    "tpu-inference-server-v5e": ["parallelism"],
+}  # as their comments say
+
+
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_the_shipped_recipes_pass_without_the_hub(world, no_hub, name):
     found = statuses(world("plan", name).json)
+    made = {"fit", "parallelism", "api", "zone", "quota", "cost"}
+    made |= set() if name.startswith("tpu-inference-server") else {"flags", "context", "disk"}
 
-    assert found.pop("access") == "warning"
-    assert set(found.values()) == {"pass"}
-    assert {"flags", "fit", "parallelism", "context", "disk", "api", "zone", "quota", "cost"} <= set(found)
+    assert {check for check, status in found.items() if status != "pass"} == {
+        "access",
+        *SPARE_CHIPS.get(name, []),
+    }
+    assert made <= set(found)
 
 
 def test_the_sums_use_the_hubs_own_count(world, hub):

@@ -2,20 +2,17 @@
 
 import json
 import os
-import re
 import subprocess
-from pathlib import Path
 
-import googleapiclient
 import pytest
 
 from tests.support.cloud import PROJECT, ZONE
+from tests.support.discovery import check_call, check_value
 from tests.support.lifecycle import Bench
 from tests.support.tools import need_program
+from tpuctl.lifecycle import firewall
 from tpuctl.lifecycle.down import down
 
-DOCUMENTS = Path(googleapiclient.__file__).parent / "discovery_cache/documents"
-DISCOVERY = {v: json.loads((DOCUMENTS / f"tpu.{v}.json").read_bytes()) for v in ("v2", "v2alpha1")}
 ACCOUNT = "sa@p.iam.gserviceaccount.com"
 FULL = [
     "tpu.network=net",
@@ -24,47 +21,6 @@ FULL = [
     "tpu.labels.team=ml",
 ]
 QUEUED = ["compute", "tpus", "queued-resources"]
-TYPES = {"string": str, "boolean": bool, "integer": int, "array": list, "object": dict}
-
-
-def methods(resource):
-    yield from resource.get("methods", {}).values()
-    for inner in resource.get("resources", {}).values():
-        yield from methods(inner)
-
-
-def check_value(value, schema, version):
-    assert not schema.get("readOnly")
-    schema = DISCOVERY[version]["schemas"][schema["$ref"]] if "$ref" in schema else schema
-    assert type(value) is TYPES[schema["type"]]
-    assert value in schema.get("enum", [value])
-    if schema.get("format") == "google-duration":
-        assert re.fullmatch(r"\d+s", value)
-    for item in value if isinstance(value, list) else []:
-        check_value(item, schema["items"], version)
-    if isinstance(value, dict):
-        for key, item in value.items():
-            check_value(item, schema.get("additionalProperties") or schema["properties"][key], version)
-        required = [
-            k for k, p in schema.get("properties", {}).items() if p["description"].startswith("Required")
-        ]
-        assert set(required) <= set(value)
-
-
-def check_call(call):
-    version = call.path.split("/")[1]
-    (method,) = [
-        method
-        for method in methods(DISCOVERY[version])
-        if method["httpMethod"] == call.method
-        and re.fullmatch(re.sub(r"{\w+}", "[^/:]+", method["flatPath"]), call.path[1:])
-    ]
-    assert set(call.query) - {"$alt"} <= set(method["parameters"])
-    if call.method == "PATCH":  # an update names only what it changes
-        assert set(call.body) == {call.query["updateMask"]}
-    elif call.body:
-        check_value(call.body, method["request"], version)
-    return method["id"].removeprefix("tpu.projects.locations.")
 
 
 @pytest.mark.parametrize(
@@ -84,7 +40,7 @@ def test_every_request_fits_the_discovery_document(google, tmp_path, sets):
 
 def test_the_check_itself_refuses_a_wrong_field():
     with pytest.raises(KeyError):
-        check_value({"provisioningModel": "SPOT"}, {"$ref": "QueuedResource"}, "v2")
+        check_value({"provisioningModel": "SPOT"}, {"$ref": "QueuedResource"}, "tpu.v2")
 
 
 @pytest.mark.parametrize(
@@ -125,3 +81,35 @@ def test_real_gcloud_sends_the_same_create_and_delete(google, tmp_path, sets, fl
         (c.method, c.path, c.body) for c in google.seen
     ]
     assert ours[1].query["force"] == google.seen[1].query["force"].lower() == "true"
+
+
+def test_the_firewall_rule_fits_the_document_and_is_gclouds(google, tmp_path, monkeypatch):
+    for name, value in google.environment().items():
+        monkeypatch.setenv(name, value)
+    gcloud = need_program("gcloud", "the Google Cloud SDK")
+    deployment = Bench(google, tmp_path).acquire()
+    google.seen.clear()
+    for ranges in (["10.0.0.0/8"], ["203.0.113.0/24"]):
+        firewall.open_to(deployment, ranges, 8443)
+    assert len(deployment.provider.firewall().list_all(PROJECT)) == 1
+    firewall.remove(deployment)
+    ours = next(call.body for call in google.seen if call.method == "POST")
+    assert {check_call(call) for call in google.seen} == {
+        *(f"firewalls.{verb}" for verb in ("get", "insert", "patch", "list", "delete")),
+        "globalOperations.get",
+    }
+
+    flags = ["--allow=tcp:8443", "--source-ranges=10.0.0.0/8", f"--target-tags=tpuctl-{deployment.record.id}"]
+    argv = [
+        gcloud,
+        "compute",
+        "firewall-rules",
+        "create",
+        ours["name"],
+        f"--description={ours['description']}",
+        *flags,
+    ]
+    subprocess.run(argv, env={**os.environ, **google.environment()}, check=True)
+    theirs = [call.body for call in google.seen if call.path.endswith("firewalls") and call.body][-1]
+    assert theirs["network"].endswith(ours["network"])
+    assert {**theirs, "network": ours["network"]} == ours

@@ -18,7 +18,7 @@ from tpuctl.cloud.provider import (
     UncertainCreateError,
 )
 from tpuctl.cloud.tpu_api import TpuApi
-from tpuctl.sandbox.api import LostReply, Refusal
+from tpuctl.sandbox.calls import LostReply, Refusal
 
 REF = Ref(ZONE, "my-tpu")
 REQUEST = TpuRequest(
@@ -129,7 +129,7 @@ def test_a_create_that_never_connected_is_known_to_have_made_nothing(google):
 
 def test_every_call_has_a_deadline(google, monkeypatch):
     provider, timeouts = google.provider(), []
-    adapter = provider._transport.session.get_adapter(google.endpoint)
+    adapter = provider._tpu._transport.session.get_adapter(google.endpoint)
     send = adapter.send
     monkeypatch.setattr(
         adapter, "send", lambda request, **how: timeouts.append(how["timeout"]) or send(request, **how)

@@ -30,6 +30,8 @@ POINTS = {
     "recreate": range(1, 61, 2),
     "down": range(1, 21),
     "gc": range(1, 26),
+    "expose": range(1, 25),
+    "down-exposed": range(1, 37),
 }
 RECOVERIES = ["down", "up", "gc", "lost-state"]
 
@@ -41,7 +43,11 @@ class Campaign:
         cli.env |= {**self.cloud.environment(), "HF_ENDPOINT": hub.endpoint}
         hub.publish("acme/tiny")
         self.foreign = self.cloud.cloud.add(
-            PROJECT, ZONE, "foreign", {"tpu": {"nodeSpec": [{"nodeId": "f", "node": {}}]}}, None
+            PROJECT,
+            ZONE,
+            "foreign",
+            {"tpu": {"nodeSpec": [{"nodeId": "f", "node": {"acceleratorType": "v6e-1"}}]}},
+            None,
         )
         self.foreign.state = "SUSPENDED"
         self.up = ["up", cli.recipe(BARE)]
@@ -60,14 +66,21 @@ class Campaign:
 
     def prepare(self, scenario):
         """Return the command to kill."""
-        if scenario == "up":
+        if scenario in ("up", "expose", "down-exposed"):
             launcher = [sys.executable, str(GUEST / "fake_vllm.py"), "serve"]
             self.cli.recipe(
                 {**BARE, "serve": {"model": "acme/tiny", "port": free_port(), "launcher": launcher}}
             )
-        elif scenario == "race":
+        if "expose" in scenario:
+            expose = ["expose", "--allow=203.0.113.0/24", f"--port={free_port()}"]
+            self.run(*self.up, "--no-tunnel")
+            if scenario == "expose":
+                return expose
+            self.run(*expose)
+            return ["down", "--force"]
+        if scenario == "race":
             self.up += RACE
-        elif scenario != "failing-up":
+        elif scenario not in ("up", "failing-up"):
             self.run(*self.up)
         if scenario in ("recreate", "gc"):
             self.cloud.preempt()
@@ -96,7 +109,7 @@ def kill_and_recover(cli, hub, scenario, point):
         status = campaign.run(*campaign.prepare(scenario), kill_at=point)
         campaign.recover(RECOVERIES[POINTS[scenario].index(point) % len(RECOVERIES)])
 
-        assert campaign.ours == []
+        assert (campaign.ours, campaign.cloud.cloud.firewalls) == ([], {})
         assert not [call for call in campaign.cloud.seen if "foreign" in call.path]
         request_ids = {
             (call.query["queuedResourceId"], call.query["requestId"]) for call in campaign.cloud.creates
@@ -117,6 +130,8 @@ def test_every_point(cli, hub, scenario, point):
         pytest.skip("the command had ended before this point")
 
 
-@pytest.mark.parametrize(("scenario", "point"), [("up", 6), ("up", 8), ("race", 10), ("down", 3)])
+@pytest.mark.parametrize(
+    ("scenario", "point"), [("up", 6), ("up", 8), ("race", 10), ("down", 3), ("expose", 9)]
+)
 def test_a_few_points(cli, hub, scenario, point):
     assert kill_and_recover(cli, hub, scenario, point)

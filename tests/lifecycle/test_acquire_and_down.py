@@ -11,7 +11,7 @@ from tpuctl.lifecycle.down import down, reap
 from tpuctl.lifecycle.listing import list_all
 from tpuctl.lifecycle.status import status
 from tpuctl.lifecycle.up import up
-from tpuctl.sandbox.api import LostReply
+from tpuctl.sandbox.calls import LostReply
 
 
 @pytest.fixture

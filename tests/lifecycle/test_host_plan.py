@@ -21,13 +21,13 @@ def step(plan, name):
 
 def test_a_default_version_outlives_an_upgrade_of_tpuctl(bench, monkeypatch):
     deployment, plan = bench.new()
-    assert step(plan, "install")["params"]["requirement"] == "vllm-tpu==0.32.0"
+    assert step(plan, "install")["params"]["requirements"] == ["vllm-tpu==0.32.0"]
     deployment.record.pins = plan.pins.current
     monkeypatch.setattr(vllm, "PINNED_VERSION", "0.99.0")
 
     assert step(bench.plan(existing=deployment.record), "install") == step(plan, "install")
     changed = bench.plan("install.version=0.28.0", existing=deployment.record)
-    assert step(changed, "install")["params"]["requirement"] == "vllm-tpu==0.28.0"
+    assert step(changed, "install")["params"]["requirements"] == ["vllm-tpu==0.28.0"]
 
 
 def test_weights_do_not_wait_for_the_install(bench):

@@ -1,6 +1,6 @@
 """Answers from Google that come late, or not at all."""
 
-from tpuctl.sandbox.api import LostReply, Refusal
+from tpuctl.sandbox.calls import LostReply, Refusal
 
 
 def test_a_lost_create_that_cannot_be_read_back_at_once_is_kept(world, google):

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tpuctl.sandbox.api import Refusal
+from tpuctl.sandbox.calls import Refusal
 
 HOUR = 3600
 

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from tests.support.cloud import PROJECT, ZONE, FakeClock, WatchedCloud
 from tests.support.in_process import World
 from tpuctl.lifecycle.labels import owner_of
-from tpuctl.sandbox.api import LostReply
+from tpuctl.sandbox.calls import LostReply
 from tpuctl.sandbox.faults import FAULTS
 
 USERS = st.sampled_from(["ann", "ann", "bob"])

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tpuctl.lifecycle import up
-from tpuctl.sandbox.api import Refusal
+from tpuctl.sandbox.calls import Refusal
 
 ZONES = "tpu.zones=[us-east5-a, us-east5-b]"
 

@@ -4,7 +4,7 @@ from tests.support.cloud import PROJECT, ZONE
 from tpuctl.cloud.credentials import with_token
 from tpuctl.preflight.project import check_project, check_runtime
 from tpuctl.recipe.loader import Overrides, reload
-from tpuctl.sandbox.api import Refusal
+from tpuctl.sandbox.calls import Refusal
 
 
 def recipe(*sets):

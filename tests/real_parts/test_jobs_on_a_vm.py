@@ -2,6 +2,7 @@
 
 import contextlib
 
+from tests.support.cli import read_until
 from tests.support.project import Project
 from tests.support.storage import FakeStorage
 from tests.support.tools import eventually
@@ -30,3 +31,34 @@ def test_its_tpu_goes_when_it_ends_and_it_is_collected_from_the_bucket(cli):
         assert storage.objects["bucket", "run/r.txt"] == b"x"
         assert cli("jobs", "result", code=4).out == "kept\n"
         assert cli.records()[0]["state"] == "deleted"
+
+
+def test_a_cancelled_job_saves_what_it_has_and_names_what_it_has_not(cli):
+    app = cli.folder / "app"
+    (app / ".git").mkdir(parents=True)
+    wheel = make_wheel(app / "wheels", "jax", "1", {"jax.py": ""})
+    (app / "requirements.txt").write_text(f"--no-index\n./wheels/{wheel.name}\njax  # tpuctl:keep\n")
+    (app / "log").write_text("as it was")
+    (app / "main.py").write_text(
+        "import os, shutil, time\nfrom tpuctl import Job, attach, remote\nshutil.copy('log', 'outputs')\n"
+        "os.mkdir('kept'); shutil.copy('log', 'kept'); os.symlink('nothing', 'kept/link')\n"
+        "print('begun', flush=True)\ntime.sleep(600)"
+    )
+    with (
+        contextlib.closing(FakeStorage()) as storage,
+        contextlib.closing(Project(cli, env=storage.env)) as project,
+    ):
+        cli.env.update(storage.env)
+        run = cli.start(
+            "run", app / "main.py", "--tpu=v6e-1", "--python=3.10", "-o", "gs://bucket/run", "-o", "kept"
+        )
+        read_until(run, "TPU:")
+        (app / "log").write_text("changed in the queue")
+        assert run.stdout.readline() == "begun\n"
+        run.terminate()
+
+        assert "link to nothing" in run.communicate()[1]
+        assert (
+            storage.objects["bucket", "run/log"] == (cli.folder / "kept" / "log").read_bytes() == b"as it was"
+        )
+        assert (run.returncode, project.cloud.resources) == (143, [])

@@ -63,7 +63,7 @@ def test_a_deployment_survives_a_restart_of_the_users_machine(cli):
     cli.end_processes()
     eventually(lambda: not cli.processes())
 
-    assert cli("up", recipe, "--sandbox", "--json").json == first
+    assert cli("up", recipe, "--sandbox", "--json").json == {**first, "phases": []}
     cli("down", "--force", "--async")
     eventually(lambda: not cli.processes())
 

@@ -30,12 +30,18 @@ def test_it_passes_and_leaves_nothing(cli, name):
     assert re.fullmatch(f"{name}-[0-9a-f]{{6}}", result.json["name"])
     assert (result.json["state"], cli.processes()) == ("deleted", [])
     suite = ElementTree.parse(out / "junit.xml").find("testsuite")
-    assert [case.get("name") for case in suite.iter("testcase") if not len(case)] == [
-        *("Up", "Health", "Model list", "Completion", "Chat", "Streaming"),
+    passed = [case.get("name").partition(" of ")[0] for case in suite.iter("testcase") if not len(case)]
+    lacking = ("Completion", "Streaming") if name.startswith("tpu-inference-server") else ()
+    checks = [
+        one for one in ("Health", "Model list", "Completion", "Chat", "Streaming") if one not in lacking
+    ]
+    assert passed == [
+        "Up",
+        *checks * len(result.json["models"]),
         *(("Bench", "Command") if extra else ()),
         "Down",
     ]
-    assert (out / "logs" / "server.log").read_text()
+    assert any("stand-in" in log.read_text() for log in (out / "logs").glob("*.log"))
     cli("validate", out / "logs" / "recipe.lock.yaml")
     if extra:
         assert "\n Paris" in result.err

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from tpuctl.clock import Clock
 from tpuctl.cloud.credentials import with_token
-from tpuctl.cloud.tpu_api import TpuApi
+from tpuctl.cloud.google_cloud import GoogleCloud
 from tpuctl.sandbox.api import VM_PREFIX, Api
 from tpuctl.sandbox.cloud import Cloud
 from tpuctl.sandbox.faults import Fault
@@ -83,13 +83,14 @@ class WatchedCloud:
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"{self.endpoint}/storage/v1/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.endpoint}/compute/v1/",
             "CLOUDSDK_AUTH_ACCESS_TOKEN": TOKEN,
             "CLOUDSDK_CORE_ACCOUNT": ACCOUNT,
             "CLOUDSDK_CORE_PROJECT": PROJECT,
         }
 
     def provider(self, login=None, project=PROJECT):
-        return TpuApi(project, self.endpoint, login or with_token(TOKEN, ACCOUNT), self.clock)
+        return GoogleCloud(project, self.endpoint, login or with_token(TOKEN, ACCOUNT), self.clock)
 
     def fault(self, name, **how):
         self.cloud.faults.active.append(Fault(name, **how))

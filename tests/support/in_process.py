@@ -18,7 +18,7 @@ from tpuctl.cloud.credentials import with_renewable_token
 from tpuctl.events import ignore
 from tpuctl.lifecycle import limits, up
 from tpuctl.lifecycle.deployment import Deployment
-from tpuctl.sandbox.api import LostReply, Refusal
+from tpuctl.sandbox.calls import LostReply, Refusal
 from tpuctl.state import store
 
 COMMAND = typer.main.get_command(app)
@@ -97,6 +97,7 @@ class World:
 
     def deployment(self, user="ann"):
         self._patch.setenv("TPUCTL_HOME", str(self.folder / user))
+        self.user = user
         context = wiring.Wiring(ignore).context
         return Deployment(context, context.store.choose(None))
 
@@ -128,8 +129,9 @@ class World:
     def _provider(self, target):
         assert target.project == PROJECT
         provider = self.google.provider(with_renewable_token(TOKEN, f"{self.user}@example.com"))
-        provider._transport.session.mount("http://", Direct(self))
-        provider._transport.session.trust_env = False
+        for session in (provider._tpu._transport.session, provider._rest.session):
+            session.mount("http://", Direct(self))
+            session.trust_env = False
         return provider
 
     def _converge(self, deployment, plan, restart):

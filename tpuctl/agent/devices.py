@@ -10,16 +10,25 @@ from .worker import Worker, require_success
 
 _REPORT = "tpuctl-devices "
 _PROBE = f"""\
-import importlib.metadata as metadata, json
-import jax
+import importlib.metadata as metadata, importlib.util, json, sys
 
-report = {{"devices": [[d.platform, d.device_kind] for d in jax.local_devices()], "versions": {{}}}}
-for package in ("vllm-tpu", "vllm", "tpu-inference", "jax", "libtpu"):
+if sys.argv[1] == "torch_xla":
+    import torch_xla.runtime as runtime
+    kind = str(runtime.device_type())
+    devices = [[kind.lower(), kind]] * runtime.addressable_runtime_device_count()
+elif sys.argv[1] == "jax" or importlib.util.find_spec("jax"):
+    import jax
+    devices = [[d.platform, d.device_kind] for d in jax.local_devices()]
+else:
+    print({_REPORT!r} + "{{}}", flush=True)
+    sys.exit()
+report = {{"devices": devices, "versions": {{}}}}
+for package in ("vllm-tpu", "vllm", "tpu-inference", "jax", "torch-xla", "libtpu"):
     try:
         report["versions"][package] = metadata.version(package)
     except metadata.PackageNotFoundError:
         pass
-if all(platform == "tpu" for platform, _ in report["devices"]):
+if sys.argv[1] == "jax" and all(platform == "tpu" for platform, _ in devices):
     try:
         from vllm.platforms import current_platform
         report["name"] = current_platform.get_device_name()
@@ -34,25 +43,29 @@ _HINT = "Check that tpu.runtime_version suits the TPU's generation, and that env
 def check(worker: Worker, step: StepSpec) -> Json:
     servers.stop_all(worker.layout)  # one process at a time can hold the chips
     cluster.stop(worker.layout)
-    worker.progress("asking JAX")
-    report = _probe(worker, Runtime.made_by(worker, step["uses"]), step["params"].get("env", {}))
+    who = "PyTorch/XLA" if step["params"]["library"] == "torch_xla" else "JAX"
+    worker.progress(f"asking {who}")
+    if not (report := _probe(worker, Runtime.made_by(worker, step["uses"]), step["params"])):
+        return {"summary": "not checked, since JAX is not installed"}
     devices, expected = report["devices"], step["params"]["count"]
     others = sorted({platform for platform, _ in devices if platform != "tpu"})
     if others or not devices:
-        raise AgentError(f"JAX sees no TPU, only: {', '.join(others) or 'nothing'}.", _HINT, cause="no_tpu")
+        raise AgentError(f"{who} sees no TPU, only: {', '.join(others) or 'nothing'}.", _HINT, cause="no_tpu")
     if expected and len(devices) != expected:
-        raise AgentError(f"JAX sees {len(devices)} TPU devices, and this type has {expected}.", _HINT)
+        raise AgentError(f"{who} sees {len(devices)} TPU devices, and this type has {expected}.", _HINT)
     versions = "".join(f", {package} {version}" for package, version in report["versions"].items())
     return {**report, "summary": f"{len(devices)} x {report.get('name') or devices[0][1]}{versions}"}
 
 
-def _probe(worker: Worker, runtime: Runtime, env: dict[str, str]) -> Json:
+def _probe(worker: Worker, runtime: Runtime, params: Json) -> Json:
     script = worker.task.folder / "probe.py"
     script.write_text(_PROBE)
     for tries_left in reversed(range(4)):
         lines: list[str] = []
         status = runtime.run(
-            ["python3", str(script)], {"TPU_LOG_DIR": "disabled", **env}, on_line=lines.append
+            ["python3", str(script), str(params["library"])],
+            {"TPU_LOG_DIR": "disabled", **params.get("env", {})},
+            on_line=lines.append,
         )
         # A server that has just stopped takes a moment to let the chips go.
         if not (tries_left and any(sign in line for line in lines for sign in _BUSY)):

@@ -11,7 +11,7 @@ from pathlib import Path
 from .layout import locked
 from .machine import as_root, succeeds
 from .protocol import AgentError, Json
-from .runtime import Runtime
+from .runtime import LIBRARIES, Runtime
 from .tasks import Task
 from .worker import Worker, require_success
 
@@ -47,12 +47,46 @@ def keep_frozen(worker: Worker, lines: list[str]) -> None:
     )  # a URL may hold a password
 
 
+def tool(worker: Worker, requirement: str) -> Path:
+    """A folder that holds one package for the VM's own Python, shared by all deployments."""
+    target = worker.layout.root.parent / "tools" / requirement.replace("==", "-")
+    target.parent.mkdir(exist_ok=True)
+    with locked(target.with_name(f"{target.name}.lock")):
+        if not (target / "complete").exists():
+            name = requirement.partition("==")[0]
+            worker.progress(name)
+            if not succeeds([sys.executable, "-m", "pip", "--version"]):
+                apt_install(worker, "python3-pip")
+            pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--upgrade"]
+            require_success(
+                f"Installing {name}",
+                worker.run(
+                    [*pip, "--only-binary", ":all:", "--target", str(target), requirement],
+                    installer_env(worker),
+                ),
+                "Check that the VM can reach the package index.",
+            )
+            (target / "complete").touch()
+    return target
+
+
+def apt_install(worker: Worker, package: str) -> None:
+    apt = as_root(["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=900"])
+    if not apt:
+        raise AgentError(f"The VM has no {package}, and there is no sudo to install it with.")
+    for _ in range(30):  # `update` does not wait for the lock that unattended-upgrades holds at boot
+        if worker.run([*apt, "update"], installer_env(worker)) == 0:
+            break
+        time.sleep(10)
+    worker.check(f"Installing {package}", [*apt, "install", "-y", package], installer_env(worker))
+
+
 class Environment:
     def __init__(self, worker: Worker, params: Json, folder: Path | None = None) -> None:
         self._worker = worker
         self._params = params
         self._env = installer_env(worker)
-        self._uv = str(self._get_uv())
+        self._uv = str(tool(worker, UV) / "bin" / "uv")
         # A folder for each install, so that a server keeps running until its successor is complete.
         self.folder = folder or worker.layout.root / "envs" / worker.task.state()["fingerprint"]
         self._venv = self.folder / "venv"
@@ -106,11 +140,22 @@ class Environment:
         self._worker.progress("checking dependencies")
         return self._worker.run([self._uv, "pip", "check", *self._python], self._env) == 0
 
+    def offer_libpython(self) -> None:
+        """torch_xla links to it, and uv's Python keeps it where the loader does not look."""
+        if any(self._venv.glob("lib/*/site-packages/torch_xla")):
+            (self._venv / LIBRARIES).mkdir(exist_ok=True)
+            for library in (
+                (self._venv / "bin" / "python").resolve().parents[1].glob("lib/libpython3.*.so.1.0")
+            ):
+                (self._venv / LIBRARIES / library.name).unlink(missing_ok=True)
+                (self._venv / LIBRARIES / library.name).symlink_to(library)
+
     def finish(self, summary: str) -> Json:
         frozen = self._worker.check(
             "Listing packages", [self._uv, "pip", "freeze", "--quiet", *self._python], self._env
         )
         keep_frozen(self._worker, frozen)
+        self.offer_libpython()
         return {
             "runtime": Runtime(self._worker, venv=str(self._venv)).to_json(),
             "made": [str(self._venv / "bin" / "python")],
@@ -126,36 +171,6 @@ class Environment:
                 break
             time.sleep(5)
         require_success(what, status)
-
-    def _get_uv(self) -> Path:
-        target = self._worker.layout.root.parent / "tools" / UV.replace("==", "-")
-        target.parent.mkdir(exist_ok=True)
-        with locked(target.with_name(f"{target.name}.lock")):
-            return self._install_uv(target)
-
-    def _install_uv(self, target: Path) -> Path:
-        if not succeeds([str(target / "bin" / "uv"), "--version"]):
-            self._worker.progress("uv")
-            self._get_pip()
-            pip = [sys.executable, "-m", "pip", "install", "--disable-pip-version-check", "--upgrade"]
-            require_success(
-                "Installing uv",
-                self._worker.run([*pip, "--only-binary", ":all:", "--target", str(target), UV], self._env),
-                "Check that the VM can reach the package index.",
-            )
-        return target / "bin" / "uv"
-
-    def _get_pip(self) -> None:
-        if succeeds([sys.executable, "-m", "pip", "--version"]):
-            return
-        apt = as_root(["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=900"])
-        if not apt:
-            raise AgentError("The VM's Python has no pip, and there is no sudo to install it with.")
-        for _ in range(30):  # `update` does not wait for the lock that unattended-upgrades holds at boot
-            if self._worker.run([*apt, "update"]) == 0:
-                break
-            time.sleep(10)
-        self._worker.check("Installing pip", [*apt, "install", "-y", "python3-pip"])
 
     def _remove_unused(self) -> None:
         servers = Task.all(self._worker.layout, "servers")

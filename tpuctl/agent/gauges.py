@@ -25,11 +25,13 @@ _START_OF_LOG = 2 << 20
 
 def read(layout: Layout, request: Json) -> Json:
     servers = [task for task in Task.all(layout, "servers") if task.alive()]
+    servers = [task for task in servers if request.get("server") in (None, task.name)]
     pages = []
-    for task in servers:
+    for task in [task for task in servers if task.spec()["metrics"]["gauges"]]:
         with contextlib.suppress(AgentError):
             pages.append(ask(task, "/metrics", None, 5)["text"])
     found: Json = {"metrics": totals("\n".join(pages), request["names"]), "at": time.time(), "hbm": None}
+    found["servers"] = len(pages)
     if request["hbm"] and servers:
         found["hbm"] = _hbm_now(servers[0]) or _hbm_at_start(servers[0])
     return found

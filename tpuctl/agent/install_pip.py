@@ -6,13 +6,15 @@ from .worker import Worker
 
 
 def install(worker: Worker, step: StepSpec) -> Json:
-    requirement = step["params"]["requirement"]
+    wanted = [*step["params"]["requirements"], *step["params"]["packages"]]
+    what = wanted[0] if wanted else "an empty environment"
     environment = Environment(worker, step["params"])
     environment.create()
-    environment.install_without_cuda(requirement, [requirement, *step["params"]["packages"]])
+    if wanted:
+        environment.install_without_cuda(what, wanted)
     if not environment.is_consistent():
         raise AgentError(
             "The installed packages conflict with each other.",
             "Change install.version or install.packages; the log names the conflict.",
         )
-    return environment.finish(requirement)
+    return environment.finish(what)

@@ -24,6 +24,7 @@ class Layout:
         self.secrets = self.root / "secrets.json"
         self.surroundings = self.root / "surroundings.json"
         self.recipe = self.root / "recipe.json"
+        self.front = self.root / "front.json"  # the port that the tunnel leads to
         self.frozen = self.root / "requirements.txt"
 
     def prepare(self) -> None:

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable
 
-from . import blobs, cluster, gauges, guard, jobs, machine, secrets, servers, steps
+from . import blobs, cluster, gateway, gauges, guard, jobs, machine, secrets, servers, steps
 from .layout import Layout, locked, read_json, write_json
 from .limits import FOLLOWER_FILE
 from .logs import LogReader
@@ -35,6 +35,7 @@ def _status(layout: Layout, request: Json) -> Json:
         "steps": {task.name: task.state() for task in Task.all(layout, "steps")},
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
         "cluster": cluster.task_of(layout).state(),
+        "gateway": gateway.task_of(layout).state(),
         "commands": {task.name: (task.spec() or {}).get("argv") for task in Task.all(layout, "servers")},
     }
 
@@ -57,7 +58,7 @@ def _apply(layout: Layout, request: Json) -> Json:
     for path, value in ((layout.surroundings, request["surroundings"]), (layout.recipe, request["recipe"])):
         if read_json(path, None) != value:
             write_json(path, value)
-    return {"started": steps.apply(layout, request["steps"])}
+    return {"started": steps.apply(layout, request["steps"], request.get("only"))}
 
 
 def _remember(layout: Layout, request: Json) -> Json:
@@ -84,7 +85,9 @@ def _applied(layout: Layout, request: Json) -> Json:
 
 
 def _serve(layout: Layout, request: Json) -> Json:
-    return {"started": servers.ensure(layout, request["servers"], request["restart"])}
+    return {
+        "started": servers.ensure(layout, request["servers"], request["restart"], request.get("keep", ()))
+    }
 
 
 def _stop(layout: Layout, request: Json) -> Json:
@@ -117,7 +120,7 @@ def _tunnel(layout: Layout, request: Json) -> None:
     machine.allow_many_files()
     _reply({})
     with contextlib.suppress(LinkLost):
-        Multiplexer(0, 1, patience=120, port=request["port"]).run()
+        Multiplexer(0, 1, patience=120, port=lambda: read_json(layout.front, None) or request["port"]).run()
 
 
 _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
@@ -131,6 +134,10 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "uploads": _uploads,
     "apply": _apply,
     "serve": _serve,
+    "adopt": servers.adopt,
+    "answered": servers.answered,
+    "gateway": gateway.ensure,
+    "exposure": gateway.exposure,
     "stop": _stop,
     "request": _request,
     "frozen": _frozen,
@@ -148,11 +155,12 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "logs": _logs,
     "tunnel": _tunnel,
 }
-_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop", "start_job", "cluster", "cluster_token")
+_ONE_AT_A_TIME = ("uploads", "apply", "serve", "stop", "start_job", "gateway", "cluster", "cluster_token")
 _BODIES: dict[Group, Callable[[Worker], Json | None]] = {
     "steps": steps.perform,
     "servers": servers.supervise,
     "cluster": cluster.supervise,
+    "gateway": gateway.supervise,
     "jobs": jobs.perform,
 }
 

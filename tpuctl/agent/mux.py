@@ -13,6 +13,7 @@ import socket
 import struct
 import time
 from collections import deque
+from collections.abc import Callable
 from selectors import EVENT_READ, EVENT_WRITE
 
 from .machine import keep_freed_memory, widen_pipe
@@ -80,7 +81,7 @@ class Multiplexer:
         *,
         patience: float,
         listener: socket.socket | None = None,
-        port: int | None = None,
+        port: Callable[[], int] | None = None,
     ) -> None:
         self._link_in, self._link_out = link_in, link_out
         self._patience = patience
@@ -230,7 +231,7 @@ class Multiplexer:
         except OSError:
             self._send(_RESET, number)
             return None
-        stream.sock.connect_ex(("127.0.0.1", self._port))  # a failure shows at the first read or write
+        stream.sock.connect_ex(("127.0.0.1", self._port()))  # a failure shows at the first read or write
         return stream
 
     def _serve(self, stream: _Stream, events: int) -> None:

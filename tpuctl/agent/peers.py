@@ -43,6 +43,7 @@ def _say(link: socket.socket, message: Json) -> None:
 class Leader:
     def __init__(self, peers: Json) -> None:
         self._peers = peers
+        self._warning: str | None = None
         self._links: dict[int, socket.socket] = {}
         self._listener = socket.create_server((peers["address"], peers["port"]), backlog=peers["hosts"])
 
@@ -76,20 +77,21 @@ class Leader:
             while selector.get_map():
                 for key, _ in selector.select():
                     outcome = _hear(self._links[key.data]) or _lost(key.data)
+                    self._warning = self._warning or outcome.get("warning")
                     if outcome["exit"] != 0:
                         return outcome
                     selector.unregister(key.fileobj)
         return None
 
-    def dismiss(self) -> None:
-        """Have the others stop, and wait until they have, since they may still be saving their outputs."""
+    def dismiss(self) -> str | None:
+        """Have the others stop, and wait while they save their outputs. Return why one could not."""
         for link in self._links.values():
             _say(link, {"stop": True})
         for link in self._links.values():
             link.settimeout(_GATHER_SECONDS)
-            with contextlib.suppress(OSError):
-                while link.recv(4096):
-                    pass
+            while said := _hear(link):
+                self._warning = self._warning or said.get("warning")
+        return self._warning
 
 
 class Follower:

@@ -64,8 +64,10 @@ class ServerSpec(TypedDict):
     name: str
     argv: list[str]
     env: dict[str, str]
+    files: dict[str, str]  # to write into the work folder
     port: int
     health_path: str
+    health_patience: int  # seconds for which no answer means busy
     metrics: dict[str, list[str]]  # `gauges` are zero and `counters` stand still while it is idle
     phases: list[list[str]]  # [name, pattern that a log line matches], in the order they are passed
     uses: list[str]
@@ -89,6 +91,8 @@ class TaskState(TypedDict, total=False):
     healthy: bool
     silent_seconds: int  # since its log's last line
     joined: int  # hosts, on a cluster's head
+    disk_bytes: int  # that a download will take
+    saved: bool  # a job's outputs are in its bucket
     crashes: int
     recovering: bool  # from a crash
 

@@ -12,6 +12,8 @@ from .protocol import Json
 from .tasks import Task
 from .worker import OnLine, Sinks, Worker
 
+LIBRARIES = "tpuctl-libraries"  # in an environment, for the loader
+
 
 @dataclass
 class Runtime:
@@ -49,6 +51,10 @@ class Runtime:
         if self.venv:
             path = env.get("PATH") or os.environ.get("PATH", os.defpath)
             env |= {"VIRTUAL_ENV": self.venv, "PATH": f"{self.venv}/bin:{path}"}
+            if Path(self.venv, LIBRARIES).exists():
+                env["LD_LIBRARY_PATH"] = ":".join(
+                    filter(None, [env.get("LD_LIBRARY_PATH"), f"{self.venv}/{LIBRARIES}"])
+                )
         return self.worker.run(argv, env, on_line=on_line, keep_children=keep_changes, cwd=cwd, sinks=sinks)
 
     def _run_in_container(

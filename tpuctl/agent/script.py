@@ -14,7 +14,7 @@ from . import blobs, google_cloud, secrets
 from .environment import Environment
 from .layout import locked
 from .limits import settings_in
-from .machine import allow_many_files
+from .machine import allow_many_files, as_root, succeeds
 from .peers import Follower, Leader
 from .protocol import STREAMS, AgentError, Json, fingerprint
 from .runtime import Runtime
@@ -30,7 +30,11 @@ def run(worker: Worker, spec: Json) -> Json:
     (folder / secrets.OF_A_TASK).unlink(missing_ok=True)  # they are in this process's memory now
     (folder / "uncollected").touch()
     script = _Script(worker, spec)
-    outcome = script.follow() if spec["host"] else script.lead()
+    try:
+        outcome = script.follow() if spec["host"] else script.lead()
+    except Stopped:
+        script.save({"host": spec["host"], "exit": None, "error": "The job was cancelled."})
+        raise
     if spec["delete_tpu"] and not spec["host"] and "warning" not in outcome:
         _delete_the_tpu(worker)
     return outcome
@@ -58,9 +62,9 @@ class _Script:
                 watching.join()
             outcome = self._ended_by or outcome
         assert outcome
-        if leader:
-            leader.dismiss()
-        return self._save(outcome)
+        if leader and (warning := leader.dismiss()):
+            outcome = {**outcome, "warning": warning}
+        return self.save(outcome)
 
     def follow(self) -> Json:
         follower = Follower(self._spec["peers"], self._spec["host"])
@@ -78,7 +82,7 @@ class _Script:
         outcome = outcome or dismissed
         if outcome["exit"] != 0:  # at once, so that the others stop
             follower.report(outcome)
-        outcome = self._save(outcome)
+        outcome = self.save(outcome)
         follower.report(
             {**outcome, "exit": None, "error": outcome["warning"]} if "warning" in outcome else outcome
         )
@@ -124,6 +128,7 @@ class _Script:
                     (environment.install_without_cuda if wanted["for_vllm"] else environment.install)(
                         "the job's requirements", args
                     )
+                environment.offer_libpython()
                 (folder / "done").touch()
         return str(folder / "venv")
 
@@ -133,6 +138,7 @@ class _Script:
         if key := worker.env.get("VLLM_API_KEY"):
             spec["env"] |= {"OPENAI_API_KEY": key} if "OPENAI_BASE_URL" in spec["env"] else {}
         worker.env |= {**spec["env"], "TPUCTL_OUTPUT": str(self._work / "outputs")}
+        worker.env["TPUCTL_SECRETS"] = " ".join(worker.secret_names)
         worker.progress("running")
         with contextlib.ExitStack() as stack:
             files = [
@@ -150,6 +156,9 @@ class _Script:
                 if not self._ended_by:
                     raise
                 return self._ended_by
+            finally:
+                if runtime.image:  # what a container writes is root's
+                    succeeds(as_root(["chown", "-hR", f"{os.getuid()}:{os.getgid()}", str(self._work)]))
         return {"host": spec["host"], "exit": 128 - status if status < 0 else status}
 
     def _stop(self, reason: Json | None) -> None:
@@ -157,15 +166,16 @@ class _Script:
         if reason and self._running.locked():
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def _save(self, outcome: Json) -> Json:
+    def save(self, outcome: Json) -> Json:
         """To the bucket, with the outcome last: once that is there, all is."""
         spec, folder = self._spec, self._worker.task.folder
         try:
             for output in spec["outputs"]:
                 target = Folder(output["target"] + (f"/host-{spec['host']}" if spec["host"] else ""))
-                _upload(self._work / output["source"], target)
+                if not _upload(self._work / output["source"], target) and not spec["host"]:
+                    outcome = {**outcome, "empty": [*outcome.get("empty", []), output["source"]]}
             if spec["bucket"]:
-                for name in STREAMS:
+                for name in (*STREAMS, self._worker.task.log.name):
                     if (folder / name).exists():
                         Folder(spec["bucket"]).upload(folder / name, f"{name}-{spec['host']}", replace=True)
                 if not spec["host"]:
@@ -173,16 +183,16 @@ class _Script:
                     Folder(spec["bucket"]).upload(folder / "outcome.json", "outcome.json", replace=True)
         except (AgentError, OSError) as error:
             return {**outcome, "warning": f"The outputs are not in the bucket. {error}"}
+        self._worker.task.update({"saved": True})
         return outcome
 
 
-def _upload(source: Path, target: Folder) -> None:
-    if not source.exists():
-        return
+def _upload(source: Path, target: Folder) -> int:
     base = source if source.is_dir() else source.parent
     files = [path for path in [source, *source.rglob("*")] if path.is_file()]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda path: target.upload(path, str(path.relative_to(base)), replace=True), files))
+    return len(files)
 
 
 def _delete_the_tpu(worker: Worker) -> None:

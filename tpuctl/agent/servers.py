@@ -7,12 +7,12 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from . import docker, secrets
-from .layout import Layout, read_json, write_json
+from .layout import Layout, read_json, write_json, write_private
 from .limits import SERVER_MARK
 from .machine import allow_many_files
 from .protocol import RESTART_NOTE, AgentError, Json, ServerSpec, TaskState, fingerprint
@@ -24,24 +24,45 @@ _HEALTH_SECONDS = 5
 _RESTARTS = 3
 _STEADY_SECONDS = 3 * 3600  # longer than any compile: after it, earlier crashes are forgotten
 _ANSWERED_FILE = "answered.json"  # the run that has answered a real request
+_ADOPTED_FILE = "adopted.json"
+_UNANSWERED_FILE = "unanswered"  # its time is that of the first health check that got no answer
 
 
-def ensure(layout: Layout, specs: list[ServerSpec], restart: bool) -> list[str]:
-    """Run exactly these servers, and return the names of those that had to be started."""
+def ensure(layout: Layout, specs: list[ServerSpec], restart: bool, keep: Sequence[str] = ()) -> list[str]:
+    """Run exactly these servers and those to `keep` as they are. Return the names of those it started."""
+    tasks = {spec["name"]: Task(layout, "servers", spec["name"]) for spec in specs}
     for task in Task.all(layout, "servers"):
-        if task.name not in [spec["name"] for spec in specs]:
+        if task.name not in [*tasks, *keep]:
             _stop(task)
             shutil.rmtree(task.folder)
-    started = []
-    for spec in specs:
-        task = Task(layout, "servers", spec["name"])
-        wanted = fingerprint_of(layout, spec)
-        state = task.state()
-        if restart or state["status"] != "running" or state["fingerprint"] != wanted:
-            _stop(task)
-            task.start(spec, wanted)
-            started.append(task.name)
-    return started
+    due = [spec for spec in specs if restart or not _runs(tasks[spec["name"]], spec)]
+    for spec in due:  # all of them first: one may take another's chips or port
+        _stop(tasks[spec["name"]])
+    for spec in due:
+        _write_files(layout, spec)
+        tasks[spec["name"]].start(spec, fingerprint_of(layout, spec))
+    return [spec["name"] for spec in due]
+
+
+def adopt(layout: Layout, request: Json) -> Json:
+    """A running server has loaded or unloaded a model itself, and is now as this spec would start it."""
+    spec, task = request["spec"], Task(layout, "servers", request["spec"]["name"])
+    _write_files(layout, spec)
+    write_json(task.folder / _ADOPTED_FILE, {task.state()["run"]: fingerprint_of(layout, spec)})
+    return {}
+
+
+def _runs(task: Task, spec: ServerSpec) -> bool:
+    state = task.state()
+    if state["status"] != "running":
+        return False
+    adopted = read_json(task.folder / _ADOPTED_FILE, {}).get(state["run"])
+    return (adopted or state["fingerprint"]) == fingerprint_of(task.layout, spec)
+
+
+def _write_files(layout: Layout, spec: ServerSpec) -> None:
+    for name, text in spec["files"].items():
+        write_private(layout.work / name, text)
 
 
 def fingerprint_of(layout: Layout, spec: Mapping[str, Any]) -> str:
@@ -93,6 +114,8 @@ def supervise(worker: Worker) -> Json:
 def _run_once(worker: Worker, runtime: Runtime, spec: ServerSpec) -> int:
     _require_free(spec["port"])
     worker.progress("starting")
+    if not spec["phases"]:
+        worker.task.update({"recovering": False})
     ahead = [(name, re.compile(pattern)) for name, pattern in spec["phases"]]
 
     def watch(line: str) -> None:
@@ -124,11 +147,31 @@ def state_of(task: Task) -> TaskState:
         state["silent_seconds"] = int(time.time() - task.log.stat().st_mtime)
     # Until the port has been found free, an answer on it may come from something else.
     if state["status"] == "running" and not state.get("waiting"):
-        with contextlib.suppress(AgentError):
-            state["healthy"] = (
-                request(task, task.spec()["health_path"], None, _HEALTH_SECONDS)["status"] == 200
-            )
+        state["healthy"] = _is_healthy(task, state)
     return state
+
+
+def _is_healthy(task: Task, state: TaskState) -> bool:
+    spec, unanswered = task.spec(), task.folder / _UNANSWERED_FILE
+    try:
+        healthy = bool(request(task, spec["health_path"], None, _HEALTH_SECONDS)["status"] == 200)
+    except AgentError as error:
+        has_worked = read_json(task.folder / _ANSWERED_FILE, None) == state["run"]
+        if not (error.cause == "engine_hung" and has_worked and spec["health_patience"]):
+            return False
+        if not unanswered.exists():
+            unanswered.touch()
+        quiet = min(time.time() - unanswered.stat().st_mtime, state.get("silent_seconds", 0))
+        return bool(quiet < spec["health_patience"])
+    unanswered.unlink(missing_ok=True)
+    return healthy
+
+
+def answered(layout: Layout, request: Json) -> Json:
+    """For a server whose health is all the proof that there is."""
+    task = Task(layout, "servers", request["server"])
+    write_json(task.folder / _ANSWERED_FILE, task.state()["run"])
+    return {}
 
 
 def request(task: Task, path: str, body: Json | None, timeout: float) -> Json:

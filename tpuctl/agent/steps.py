@@ -43,12 +43,12 @@ def stale(layout: Layout, steps: list[StepSpec]) -> dict[str, str]:
     return due
 
 
-def apply(layout: Layout, steps: list[StepSpec]) -> list[str]:
-    """Start what is missing, and return the names of the steps that were started."""
+def apply(layout: Layout, steps: list[StepSpec], only: list[str] | None = None) -> list[str]:
+    """Start what is missing, or `only` those of it, and return the names of the steps that were started."""
     for step in steps:
         if step["kind"] not in _KINDS:
             raise AgentError(f"This agent has no step of kind {step['kind']}.")
-    due = stale(layout, steps)
+    due = {name: wanted for name, wanted in stale(layout, steps).items() if only is None or name in only}
     planned = {step["name"] for step in steps}
     for task in Task.all(layout, "steps"):
         if task.name in due or task.name not in planned:

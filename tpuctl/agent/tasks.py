@@ -15,7 +15,7 @@ from . import logs
 from .layout import Layout, is_locked, locked, read_json, write_json
 from .protocol import TaskState
 
-Group = Literal["steps", "servers", "cluster", "jobs"]
+Group = Literal["steps", "servers", "cluster", "gateway", "jobs"]
 _STOP_SECONDS = 45
 
 

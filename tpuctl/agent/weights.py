@@ -31,7 +31,8 @@ def download(worker: Worker, step: StepSpec) -> Json:
     folder = _parent(worker, params.get("into")) / weights_folder(params["repo"], commit, params["format"])
     folder.mkdir(exist_ok=True)
     with locked(folder.with_name(f"{folder.name}.lock")):
-        _make_room(worker, folder, total)
+        with locked(worker.layout.models / "room.lock"):
+            _make_room(worker, folder, total)
         worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
         downloads.fetch(hub, commit, files, folder, lambda done: worker.progress(_fraction(done, total)))
     place = " in memory" if os.path.ismount(folder) else ""
@@ -103,12 +104,15 @@ def _describe(path: Path) -> Json:
 def _make_room(worker: Worker, folder: Path, total: int) -> None:
     """Stay on the boot disk if the weights fit there, else mount a tmpfs of our own over the folder."""
     needed = total - sum(file.stat().st_blocks * 512 for file in folder.rglob("*") if file.is_file())
-    free = shutil.disk_usage(folder).free
+    others = [task.state() for task in Task.all(worker.layout, "steps") if task.name != worker.task.name]
+    promised = sum(state.get("disk_bytes", 0) for state in others if state["status"] == "running")
+    free = shutil.disk_usage(folder).free - promised
     installing = Task(worker.layout, "steps", "install").state()["status"] == "running"
     reserve = _ROOM_FOR_CACHES + (_ROOM_FOR_INSTALL if installing else 0)
     if folder.stat().st_dev != worker.layout.root.stat().st_dev:  # not where the install goes
         reserve = 0
     if needed <= 0 or os.path.ismount(folder) or needed + reserve <= free:
+        worker.task.update({"disk_bytes": 0 if os.path.ismount(folder) else max(needed, 0)})
         return
     size = total + GIB
     options = f"size={size},uid={os.getuid()},gid={os.getgid()},mode=0755"

@@ -37,6 +37,7 @@ class Worker:
         self.surroundings: Surroundings = read_json(task.layout.surroundings, None)
         held = {**secrets.load(task.layout), **read_json(task.folder / secrets.OF_A_TASK, {})}
         self.env = {**self.surroundings["env"], **held}
+        self.secret_names = list(held)
         self.redact = secrets.Redactor(held.values())
         self.log = CappedLog(task.log, self.redact)
 

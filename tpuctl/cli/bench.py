@@ -43,7 +43,7 @@ def bench(
     url: Annotated[
         str | None, typer.Option(help="Any OpenAI-compatible endpoint. Its key: OPENAI_API_KEY.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="With --url: the model, if it lists several.")] = None,
+    model: Annotated[str | None, typer.Option(help="Which model, if there are several.")] = None,
     recipe: Annotated[str | None, typer.Option(help="Take the workload from this recipe.")] = None,
     price: Annotated[float | None, typer.Option(min=0, help="Dollars an hour. Default: the TPU's.")] = None,
     label: Annotated[str | None, typer.Option(help="Its name in reports.")] = None,
@@ -88,8 +88,8 @@ def bench(
         from tpuctl.recipe.loader import Overrides, load
 
         run.creates_nothing = bool(url)
-        if (url and (name or side)) or (model and not url):
-            raise UsageError("--url takes the place of NAME and --from, and --model needs it.")
+        if url and (name or side):
+            raise UsageError("--url takes the place of NAME and --from.")
         if others := [one.partition("=")[0] for one in sets or [] if not one.startswith("bench")]:
             raise UsageError(
                 f"Here --set is for `bench` only, not {others[0]}.", "Use --sweep, or `tpuctl restart --set`."
@@ -120,7 +120,7 @@ def bench(
                 run, label or deployment.record.name, (side or Side.vm).value, settings, price
             )
             work = functools.partial(
-                bench_output.of_deployment, run, deployment, settings, own, result, skip_checks
+                bench_output.of_deployment, run, deployment, settings, own, result, skip_checks, model
             )
         else:
             from tpuctl.bench.endpoint import Http

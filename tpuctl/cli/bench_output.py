@@ -32,9 +32,15 @@ def new_result(run: Session, label: str, source: Source, settings: Bench, price:
 
 
 def of_deployment(
-    run: Session, deployment: Deployment, settings: Bench, own: list[str], result: Result, skip_checks: bool
+    run: Session,
+    deployment: Deployment,
+    settings: Bench,
+    own: list[str],
+    result: Result,
+    skip_checks: bool,
+    model: str | None = None,
 ) -> None:
-    Benchmark(deployment, settings, own, result).run(
+    Benchmark(deployment, settings, own, result, model).run(
         functools.partial(preflight.for_restart, run, deployment), skip_checks
     )
 

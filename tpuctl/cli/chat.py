@@ -23,6 +23,7 @@ def chat(
     message: Annotated[
         str | None, typer.Option("--message", "-m", help="Send this, print the answer and exit.")
     ] = None,
+    chosen: options.Model = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="Default: the server's.")] = None,
@@ -31,9 +32,8 @@ def chat(
 ) -> None:
     """Talk to the model. With no -m and no terminal, the message is read from stdin."""
     with session(as_json, verbose) as run:
-        from tpuctl.lifecycle import tunnel
+        from tpuctl.lifecycle import clients, tunnel
         from tpuctl.lifecycle.chat import Conversation
-        from tpuctl.lifecycle.status import summarise
 
         if message is None:
             run.refuse_json("a conversation; give -m TEXT")
@@ -44,7 +44,7 @@ def chat(
         if message is not None and not message.strip():
             raise UsageError("The message is empty.", "Give one with -m TEXT.")
         url = tunnel.ensure(deployment).url
-        model, record = summarise(deployment).models[0], deployment.record
+        model, record = clients.entry_of(deployment, chosen).served_name, deployment.record
         if record.sandbox:
             run.context.say(f"{record.effective['serve'][0]['model']} answers, on this machine's CPU.")
         conversation = Conversation(

@@ -186,7 +186,7 @@ def _announce(
     record, before = deployment.record, tunnel.running(deployment)
     if not record.servers:
         tunnel.stop(deployment)
-    elif with_tunnel or before:  # one that is there must follow a changed serve.port
+    elif with_tunnel or before:
         with step(run.progress, "Tunnel") as line:
             link = tunnel.ensure(deployment, local_port)
             line.outcome, line.changed = f"127.0.0.1:{link.port}", not before or before.pid != link.pid

@@ -20,6 +20,7 @@ def require_program(command: list[str]) -> None:
 def execute(
     ctx: typer.Context,
     name: options.Name = None,
+    model: options.Model = None,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -37,7 +38,7 @@ def execute(
         deployment = run.deployment(name)
         deployment.require_wanted()
         record = deployment.record
-        env = clients.environment(deployment, tunnel.ensure(deployment).url)
+        env = clients.environment(deployment, tunnel.ensure(deployment).url, model)
         if record.state != "ready":
             run.context.warn(f"{record.name} was {record.state} when last seen, so it may not answer.")
         elif record.sandbox:

@@ -106,9 +106,14 @@ def fate_of(job: Job) -> str:
     if deadline:
         left = span((deadline - job.deployment.context.clock.now()).total_seconds())
         until += f", or the lifetime ends in {left}, at {rfc3339(deadline)}"
+    idle = (
+        " limits.idle does not end the TPU before then."
+        if job.deployment.record.effective["limits"]["idle"]
+        else ""
+    )
     return (
         f"{record.id} has started. "
-        f"Its result stays{', and its TPU bills,' if record.owns_tpu else ''} {until}."
+        f"Its result stays{', and its TPU bills,' if record.owns_tpu else ''} {until}.{idle}"
     )
 
 

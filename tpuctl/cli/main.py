@@ -14,9 +14,11 @@ from tpuctl.cli import (
     deploy,
     doctor,
     evaluate,
+    expose,
     init,
     jobs,
     manage,
+    models,
     observe,
     planning,
     recipes,
@@ -55,6 +57,7 @@ app.command()(manage.extend)
 app.command()(manage.attach)
 app.command()(teardown.gc)
 app.command()(chat.chat)
+app.command()(expose.expose)
 app.command(cls=connect.TakesCommand)(connect.ssh)
 app.command()(connect.cp)
 app.command("exec", cls=connect.TakesCommand)(evaluate.execute)
@@ -69,6 +72,7 @@ app.command()(recipes.schema)
 app.command()(recipes.validate)
 app.command()(planning.plan)
 app.command()(doctor.doctor)
+app.add_typer(models.app, name="models")
 app.add_typer(jobs.app, name="jobs")
 app.add_typer(sandbox.app, name="sandbox")
 

@@ -45,6 +45,8 @@ def status(
 
 
 def status_rows(run: Session, deployment: "Deployment", summary: "Summary") -> dict[str, str]:
+    from tpuctl import paths
+    from tpuctl.jobs.record import JobStore
     from tpuctl.lifecycle.setup import FROZEN_FILE
 
     frozen, disk = deployment.folder / FROZEN_FILE, summary.disk
@@ -64,6 +66,10 @@ def status_rows(run: Session, deployment: "Deployment", summary: "Summary") -> d
         "url": f"{summary.url} ({summary.tunnel})"
         if summary.url
         else summary.healthy and "none; run `tpuctl tunnel`",
+        "exposed": summary.exposed_url,
+        "jobs": ", ".join(
+            f"{job} (not collected)" for job in JobStore(paths.home()).uncollected_on(summary.id)
+        ),
         "packages": frozen.exists() and str(frozen),
     }
     return {key: str(value) for key, value in rows.items() if value}
@@ -113,14 +119,18 @@ def logs(
     tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, help="Only the last lines.")] = None,
     step: Annotated[
         str | None,
-        typer.Option(help="Whose log: server, install, weights, devices, setup-host, setup-runtime, ray."),
+        typer.Option(
+            help="Whose log: server, install, weights, devices, setup-host, setup-runtime, ray, gateway."
+        ),
     ] = None,
+    model: options.Model = None,
     worker: options.Worker = "0",
     as_json: options.Json = False,
     verbose: options.Verbose = False,
 ) -> None:
     """Print the server's log, or that of the set-up step that failed or is running."""
     with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import clients
         from tpuctl.lifecycle import logs as lifecycle
         from tpuctl.lifecycle.vm import Fleet
 
@@ -129,7 +139,11 @@ def logs(
         deployment = run.deployment(name)
         with Fleet(deployment) as fleet:
             vms = fleet.chosen(worker)
-            sources = fleet.each(lambda vm: lifecycle.choose(vm, step), vms)
+            task = clients.served(deployment, model).task if model else None
+            sources = fleet.each(lambda vm: lifecycle.choose(vm, step, task), vms)
+            others = [server.name for server in deployment.record.servers if server.task != sources[0].name]
+            if sources[0].label == "server" and others and not model:
+                run.context.say(f"For the log of {' or '.join(others)}, add --model.")
             if sources[0].label != (step or "server") or deployment.record.sandbox:
                 run.context.say(f"The {sources[0].label} log of {deployment.record.name}:")
             streams = [

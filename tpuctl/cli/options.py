@@ -63,3 +63,6 @@ SkipChecks = Annotated[
     bool, typer.Option("--skip-checks", help="Only warn of a check that fails, and do not check the project.")
 ]
 Worker = Annotated[str, typer.Option("--worker", metavar="N|all", help="On a slice: which host, from 0.")]
+Model = Annotated[
+    str | None, typer.Option("--model", help="Of several, by its served name. Default: the first.")
+]

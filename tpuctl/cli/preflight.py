@@ -8,7 +8,7 @@ from tpuctl.cli.session import Session
 from tpuctl.cloud.provider import Target
 from tpuctl.errors import UsageError
 from tpuctl.events import step
-from tpuctl.lifecycle import checks, up
+from tpuctl.lifecycle import checks, models, up
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.placement import no_project, place
 from tpuctl.lifecycle.plan import Plan, look_up_models, make_plan
@@ -28,6 +28,7 @@ class Situation:
     run_setup: bool = False
     restarting: bool = False
     has_project: bool = True
+    joining: str | None = None  # the served name of a model that is loaded beside the others
 
 
 @dataclass
@@ -50,7 +51,16 @@ def require_same_cloud(record: Record, sandbox: bool) -> None:
 def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     """The sandbox too checks the recipe as it was given, so that a rehearsal refuses the same."""
     existing, sandbox = situation.existing, situation.sandbox
-    requested, found = checks.settle_flags(requested, existing)
+    found: list[Check] = []
+    in_the_file = [] if situation.restarting else [server.served_name for server in requested.serve]
+    if existing and not situation.restarting:
+        requested, left_out = models.with_loaded(requested, existing)
+        found += [
+            Check("models", "warning", f"{name} stays unloaded: a loaded model has its chips.")
+            for name in left_out
+        ]
+    requested, reviewed = checks.settle_flags(requested, existing, situation.joining)
+    found += reviewed
     recipe = place(requested, existing, sandbox)
     target = existing.target if existing else run.wiring.new_target(str(recipe.tpu.project), sandbox)
     swapped = _for_the_sandbox(run, recipe, situation) if sandbox else recipe
@@ -59,8 +69,11 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
         asks_google = situation.has_project and not (situation.has_tpu or situation.skip_checks)
         ask = functools.partial(project.check_project, recipe=recipe)
         project_checks = checks.ask_google(run.context, target, ask) if asks_google else list
-        plan = real = make_plan(requested, swapped, existing, situation.has_tpu, situation.restarting)
-        plan.asks_the_parser = not (sandbox or situation.skip_checks)
+        plan = real = make_plan(
+            requested, swapped, existing, situation.has_tpu, situation.restarting, not situation.joining
+        )
+        plan.in_the_file = in_the_file
+        plan.asks_the_parser = not (sandbox or situation.skip_checks or situation.joining)
         found += plan.access if not sandbox else [check for check in plan.access if check.status != "pass"]
         if sandbox:
             from tpuctl.sandbox.overlay import ray_port
@@ -71,7 +84,11 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
             plan.pins.current = real.pins.current | plan.pins.current
             plan.facts = real.facts | plan.facts
             found += [check.softened("the sandbox does not need it") for check in real.access]
-        found += [*checks.check_fit(real, price_list), project.check_runtime(recipe.tpu), *project_checks()]
+        found += [
+            *checks.check_fit(real, price_list, situation.joining),
+            project.check_runtime(recipe.tpu),
+            *project_checks(),
+        ]
         zones_checked = situation.has_tpu or any(c.name == "zone" and c.status != "warning" for c in found)
         found += [Check("recipe", "warning", text) for text in warnings_for(recipe, zones_checked)]
         found = _with_allowances(found, requested, situation)

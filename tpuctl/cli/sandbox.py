@@ -30,6 +30,7 @@ def start(as_json: options.Json = False, verbose: options.Verbose = False) -> No
         token_file.write_text(address.token)
         env = {
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{address.endpoint}/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{address.endpoint}/compute/v1/",
             "CLOUDSDK_AUTH_ACCESS_TOKEN_FILE": str(token_file),
             "CLOUDSDK_CORE_ACCOUNT": ACCOUNT,
             "CLOUDSDK_CORE_PROJECT": SANDBOX_PROJECT,
@@ -108,5 +109,6 @@ def status(as_json: options.Json = False, verbose: options.Verbose = False) -> N
             for f in state["faults"]
         ]
         rows += [["request", r["id"], r["zone"], r["state"]] for r in state["resources"]]
-        document = {"faults": state["faults"], "resources": state["resources"], "sandbox": True}
+        rows += [["firewall", f["name"], ",".join(f["sourceRanges"]), ""] for f in state["firewalls"]]
+        document = {**{key: state[key] for key in ("faults", "resources", "firewalls")}, "sandbox": True}
         run.result(document, table(rows) or "The sandbox has no fault and no request.")

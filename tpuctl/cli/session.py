@@ -175,6 +175,8 @@ def session(as_json: bool, verbose: bool, failure_code: int | None = None) -> It
         raise
     except BrokenPipeError:  # `tpuctl logs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if failure_code:  # the command whose status it passes on was cut short
+            raise typer.Exit(128 + signal.SIGPIPE) from None
     except BaseException as cause:
         error = as_error(cause)
         current.fail(error)

@@ -30,12 +30,14 @@ from tpuctl.errors import (
 )
 from tpuctl.events import step
 from tpuctl.lifecycle import clients, down, export, logs, tunnel, up
+from tpuctl.lifecycle.benchmark import require_measurable
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.probes import NAMES, NotOffered, Probes
 from tpuctl.lifecycle.status import summarise
 from tpuctl.preflight.memory import context_length
 from tpuctl.recipe.loader import reload
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import Server
 
 _LOG_SECONDS, _LOG_SECONDS_AFTER_SIGNAL = 20, 2
 _PATIENCE_AFTER_SIGNAL = 5
@@ -58,9 +60,11 @@ class Smoke:
                 f"{recipe.name} has no server to benchmark.",
                 "Add `serve`, or leave out --bench and the thresholds.",
             )
+        if benches:
+            require_measurable(recipe.serve[0], on_the_vm=True)
         names = [
             "Up",
-            *(NAMES if recipe.serve else []),
+            *(self._title(name, server) for server in recipe.serve for name in NAMES),
             *(["Bench"] if benches else []),
             *(["Command"] if command else []),
             "Down",
@@ -95,6 +99,9 @@ class Smoke:
             )
             error = teardown
         self._conclude(error)
+
+    def _title(self, check: str, server: Server) -> str:
+        return f"{check} of {server.served_name}" if len(self._recipe.serve) > 1 else check
 
     def _case(self, name: str, work: Callable[[], str | None]) -> None:
         case, start = self._cases[name], time.monotonic()
@@ -136,9 +143,11 @@ class Smoke:
         """All of the endpoint's checks are made, but a benchmark or a command needs them to pass."""
         deployment, failures = self._deployment, []
         assert deployment
-        if self._url:
-            probes = Probes(Http(self._url, clients.api_key(deployment)), self._recipe.serve[0].served_name)
-            for name, probe in probes.all().items():
+        for server in self._recipe.serve:
+            http = Http(str(self._url), clients.api_key(deployment))
+            runs = clients.entry_of(deployment, server.served_name)
+            for check, probe in Probes(http, runs, bool(deployment.record.gateway_port)).all().items():
+                name = self._title(check, server)
                 try:
                     self._case(name, functools.partial(self._shown, name, probe))
                 except (CheckFailedError, ServerError) as error:

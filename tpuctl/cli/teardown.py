@@ -97,6 +97,7 @@ def gc(
         for leftover in sweep.leftovers:
             run.progress.sandbox = leftover.target.sandbox
             where = "".join(f"\n  {r.ref.id} in {r.ref.zone}" for r in leftover.resources)
+            where += f"\n  firewall rule {leftover.rule.name}" if leftover.rule else ""
             run.context.say(f"{leftover.name} ({leftover.id}): {leftover.reason}{where}")
         if not sweep.leftovers and not sweep.unreachable:
             run.context.say("There is nothing to clean up.")
@@ -116,7 +117,7 @@ def gc(
                 "name": left.name,
                 "id": left.id,
                 "reason": left.reason,
-                "resources": [r.ref.id for r in left.resources],
+                "resources": [r.ref.id for r in left.resources] + ([left.rule.name] if left.rule else []),
             }
             for left in sweep.leftovers
         ]
@@ -139,7 +140,7 @@ def _search(
     force: bool,
 ) -> tuple[list["Deployment"], list[TeardownError]]:
     """With no live record, by labels. A record of its deletion says where to look."""
-    from tpuctl.lifecycle import discovery
+    from tpuctl.lifecycle import discovery, firewall, labels
 
     target = known.target if known and not (project or sandbox) else run.wiring.target(project, sandbox)
     if not target:
@@ -153,6 +154,12 @@ def _search(
         return [discovery.adopt_for_deletion(run.context, found)], [doubt] if doubt else []
     if ours and not ours.partial:  # confirmed absent in its own zone
         return [run.work_on(ours)], []
+    rules = [] if doubt else firewall.ours_in(run.context, target, discovery.caller(run.context, target))
+    if rules := [rule for rule in rules if name in (rule.labels[labels.NAME], rule.labels[labels.ID])]:
+        if not force:
+            _ask(f"Only the firewall rule of {name} is left. Delete it?")
+        ours_here = [rule for rule in rules if rule.labels.get(labels.PROJECT) == target.project]
+        return [discovery.adopt_rule(run.context, target, rule) for rule in ours_here], []
     if not doubt:
         run.context.say(f"You have no deployment called {name} in project {target.project}.")
     return [], [doubt] if doubt else []
@@ -185,6 +192,12 @@ def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
 
 
 def _confirm(run: Session, records: list["Record"], force: bool, forget: bool = False) -> None:
+    from tpuctl import paths
+    from tpuctl.jobs.record import JobStore
+
+    for record in records:
+        if jobs := JobStore(paths.home()).uncollected_on(record.id):
+            run.context.warn(f"What {', '.join(jobs)} has left on the VM of {record.name} is not collected.")
     if force or not records:
         return
     for record in records if prompts.can_ask() else []:

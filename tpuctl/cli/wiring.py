@@ -63,7 +63,7 @@ class Wiring:
 
     def _provider(self, target: Target) -> Provider:
         from tpuctl.cloud import credentials
-        from tpuctl.cloud.tpu_api import TpuApi
+        from tpuctl.cloud.google_cloud import GoogleCloud
 
         endpoint, login = target.endpoint, None
         if target.sandbox:
@@ -73,7 +73,7 @@ class Wiring:
             endpoint, login = address.endpoint, credentials.with_renewable_token(address.token, ACCOUNT)
         key = (target.project, endpoint)
         if key not in self._providers:
-            self._providers[key] = TpuApi(
+            self._providers[key] = GoogleCloud(
                 *key, login or credentials.find_login(), self.context.clock, serves_all=target.sandbox
             )
         return self._providers[key]

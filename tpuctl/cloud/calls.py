@@ -12,8 +12,8 @@ from google.auth.exceptions import GoogleAuthError, RefreshError, TransportError
 from tpuctl.clock import Clock
 from tpuctl.cloud import failures
 from tpuctl.cloud.credentials import LOGIN_HINT
-from tpuctl.cloud.provider import DeleteRefusedError, NotSentError
-from tpuctl.errors import CloudError, CloudUnavailableError, CredentialsError, TpuctlError
+from tpuctl.cloud.provider import DeleteRefusedError, NotSentError, UncertainCreateError
+from tpuctl.errors import CloudError, CloudUnavailableError, CredentialsError, RateLimitError, TpuctlError
 
 T = TypeVar("T")
 DEADLINE_SECONDS = 30.0
@@ -36,7 +36,7 @@ def once(call: Callable[[], T], project: str, creating: bool = False) -> T:
         cause = getattr(error.args[0], "reason", None) if error.args else None
         unsent = isinstance(cause, urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.ProxyError)
         kind = NotSentError if unsent else CloudUnavailableError
-        raise kind(f"No answer from the TPU API: {cause or error}", _NETWORK_HINT) from error
+        raise kind(f"No answer from Google: {cause or error}", _NETWORK_HINT) from error
 
 
 def retrying(call: Callable[[], T], clock: Clock) -> T:
@@ -52,6 +52,34 @@ def retrying(call: Callable[[], T], clock: Clock) -> T:
         sleep=clock.sleep,
         reraise=True,
     )(call)
+
+
+def creating(
+    send: Callable[[], T], exists: Callable[[], bool], before_sending: Callable[[], None], clock: Clock
+) -> T | None:
+    """Send a create until it is answered. None if an earlier transmission turns out to have made it."""
+    may_have_arrived = False
+
+    def attempt() -> T | None:
+        nonlocal may_have_arrived
+        # How long Google remembers a request id is not known, so look before sending again.
+        if may_have_arrived and exists():
+            return None
+        before_sending()
+        try:
+            return send()
+        except failures.AlreadyExistsError:  # its name has our id in it, so it is ours
+            return None
+        except CloudUnavailableError as error:
+            may_have_arrived |= not isinstance(error, NotSentError | RateLimitError)
+            raise
+
+    try:
+        return retrying(attempt, clock)
+    except TpuctlError as error:
+        if may_have_arrived:
+            raise UncertainCreateError(error.message, error.hint) from error
+        raise
 
 
 def _from_response(response: requests.Response | None, project: str, creating: bool) -> TpuctlError:

@@ -61,6 +61,8 @@ def from_reply(status: int, body: object, project: str, creating: bool = True) -
         return kind(f"The TPU API's address answered HTTP {status}, and not as the API does.")
     if status == 429 and not creating:  # only a create can run out of TPUs, whatever the words are
         return RateLimitError(f"Google says: {error.get('message')}", "Try again in a minute.")
+    if "is not ready" in str(error.get("message")):  # Compute Engine's word for "busy with another change"
+        return WrongStateError(f"Google says: {error['message']}")
     code = _BY_NAME.get(error.get("status", "")) or _BY_HTTP.get(status, UNAVAILABLE if status >= 500 else 0)
     return from_status({**error, "code": code}, project)
 
@@ -108,6 +110,17 @@ def from_status(status: Mapping[str, Any], project: str) -> TpuctlError:
     return CloudError(message)
 
 
+def of_compute_operation(operation: Mapping[str, Any], project: str) -> TpuctlError | None:
+    if not (errors := operation.get("error", {}).get("errors")):
+        return None
+    text = " ".join(f"{error.get('message', '')} ({error.get('code')})" for error in errors)
+    if re.search(r"RESOURCE_POOL_EXHAUSTED|WAIT_FOR_RESOURCES|STOCKOUT", text):
+        return CapacityError(
+            f"Google says: {text}", "The zone has no free TPU of this type. Try another --zone, or later."
+        )
+    return from_reply(operation.get("httpErrorStatusCode", 400), {"error": {"message": text}}, project)
+
+
 def of_failed_request(status: Mapping[str, Any], project: str) -> TpuctlError:
     text = str(status.get("message", ""))
     if status.get("code") == DEADLINE_EXCEEDED or re.search(r"valid.?until|expired", text, re.IGNORECASE):
@@ -129,5 +142,9 @@ def _denial(message: str, project: str) -> AccessError:
     if "submit requests" in message:
         hint = "This project may not queue for this TPU type in this zone. Ask Google Cloud support."
         return AccessError(message, hint)
+    if needed := re.search(r"'((compute|secretmanager)\.[\w.]+)'", message):
+        return AccessError(
+            message, f"The account needs {needed[1]}. `tpuctl doctor` names the roles that have it."
+        )
     hint = f"The account needs roles/tpu.admin and roles/iam.serviceAccountUser in project {project}."
     return AccessError(message, hint)

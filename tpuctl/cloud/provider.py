@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Protocol
 
-from tpuctl.errors import AccessError, CloudUnavailableError, TpuctlError
+from tpuctl.errors import AccessError, CloudError, CloudUnavailableError, TpuctlError
 
 # Given a node's metadata, the keys to set. None removes a key.
 Changes = Callable[[Mapping[str, str]], Mapping[str, str | None]]
@@ -95,6 +95,23 @@ class Listing:
     unreachable: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Rule:
+    """A firewall rule that opens one TCP port of the VMs that have a tag."""
+
+    project: str  # the network's, which with Shared VPC is not the TPU's
+    name: str
+    network: str
+    ranges: list[str]
+    port: int
+    tag: str
+    labels: Mapping[str, str]
+
+
+class NoEndpointError(CloudError):
+    """Another cloud stands in for Google's, and does not have this API."""
+
+
 class UncertainCreateError(CloudUnavailableError):
     """The request may have arrived. Every other error from `create` means that it made no TPU."""
 
@@ -129,6 +146,19 @@ class Survey(Protocol):
         """None if the bucket does not have it."""
 
 
+class Firewall(Protocol):
+    def get(self, project: str, name: str, quickly: bool = False) -> Rule | None:
+        """`quickly`: one short try."""
+
+    def put(self, rule: Rule, before_sending: Callable[[], None]) -> None:
+        """Create it or change it. `before_sending` runs before each transmission of a create."""
+
+    def delete(self, project: str, name: str) -> None: ...
+
+    def list_all(self, project: str) -> list[Rule]:
+        """Those that are named as tpuctl names its own."""
+
+
 class Provider(Protocol):
     """Every call has a deadline and retries what may pass. Failures are `TpuctlError`s."""
 
@@ -136,6 +166,8 @@ class Provider(Protocol):
         """Who is calling."""
 
     def survey(self) -> Survey: ...
+
+    def firewall(self) -> Firewall: ...
 
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
         """Idempotent. `before_sending` runs before each transmission."""

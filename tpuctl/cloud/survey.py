@@ -5,18 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-import requests
-
-from tpuctl.cloud import calls, gcloud_config, tpu_wire
+from tpuctl.cloud import calls, tpu_wire
 from tpuctl.cloud.failures import NotFoundError
 from tpuctl.cloud.provider import ApiDisabledError
+from tpuctl.cloud.rest import Rest
 from tpuctl.errors import AccessError, CloudError
 
 _SECONDS = 5
-_GOOGLE = {
-    "cloudquotas": "https://cloudquotas.googleapis.com",
-    "storage": "https://storage.googleapis.com/storage/v1",
-}
 # By generation; `{}` takes "Preemptible". Which of its two pools a small v5e draws on is not documented.
 _QUOTAS = {
     "v6e": ["TPUV6E{}"],
@@ -26,23 +21,19 @@ _QUOTAS = {
 
 
 class GoogleSurvey:
-    def __init__(self, project: str, tpu_endpoint: str, session: requests.Session, serves_all: bool) -> None:
-        """`serves_all`: the TPU endpoint answers for the other APIs too."""
-        self._project = project
-        self._tpu_endpoint = tpu_endpoint
-        self._session = session
-        self._serves_all = serves_all
+    def __init__(self, rest: Rest) -> None:
+        self._rest, self._project = rest, rest.project
         self._types = functools.cache(self._read_types)
 
     def types_in(self, zone: str) -> frozenset[str]:
         return self._types(zone)
 
     def _read_types(self, zone: str) -> frozenset[str]:
-        url = f"{self._tpu_endpoint}/v2/{tpu_wire.parent(self._project, zone)}/acceleratorTypes"
+        path = f"v2/{tpu_wire.parent(self._project, zone)}/acceleratorTypes"
         types: set[str] = set()
         query: dict[str, str] = {"pageSize": "500"}
         while True:
-            page = self._get(url, query)
+            page = self._get("tpu", path, query)
             if page.get("unreachable"):
                 raise CloudError(f"Google could not read {zone}.")
             types |= {entry.get("type", "") for entry in page.get("acceleratorTypes", [])}
@@ -54,10 +45,13 @@ class GoogleSurvey:
         if not (stems := _QUOTAS.get(tpu_type.partition("-")[0])):
             raise CloudError(f"The name of the quota for {tpu_type} is not known.")
         project = tpu_wire.parent(self._project, "global")
-        service = f"{self._endpoint('cloudquotas')}/v1/{project}/services/tpu.googleapis.com"
+        service = f"v1/{project}/services/tpu.googleapis.com"
         names = [stem.format("" if capacity == "on-demand" else "Preemptible") for stem in stems]
         try:
-            pools = [self._get(f"{service}/quotaInfos/{name}PerProjectPerZoneForTPUAPI") for name in names]
+            pools = [
+                self._get("cloudquotas", f"{service}/quotaInfos/{name}PerProjectPerZoneForTPUAPI")
+                for name in names
+            ]
         except ApiDisabledError:
             enable = f"gcloud services enable cloudquotas.googleapis.com --project {self._project}"
             raise CloudError("The Cloud Quotas API is off.", f"To have it checked: {enable}") from None
@@ -70,7 +64,7 @@ class GoogleSurvey:
 
     def bucket_regions(self, bucket: str) -> list[str]:
         try:
-            found = self._get(f"{self._endpoint('storage')}/b/{bucket}")
+            found = self._get("storage", f"b/{bucket}")
         except (AccessError, NotFoundError):
             raise CloudError("It does not exist, or this account may not see where it is.") from None
         places = found.get("customPlacementConfig", {}).get("dataLocations") or [found.get("location", "?")]
@@ -78,17 +72,14 @@ class GoogleSurvey:
 
     def read_object(self, url: str) -> bytes | None:
         bucket, _, name = url.removeprefix("gs://").partition("/")
-        address = f"{self._endpoint('storage')}/b/{bucket}/o/{quote(name, safe='')}"
+        address = self._rest.url("storage", f"b/{bucket}/o/{quote(name, safe='')}")
 
         def call() -> bytes | None:
-            # Not through the session's hook, which takes every reply for JSON.
-            reply = self._session.get(
-                address, params={"alt": "media"}, timeout=60, hooks={"response": lambda *_, **__: None}
-            )
+            reply = self._rest.session.get(address, params={"alt": "media"}, timeout=60)
             if reply.status_code == 404:
                 return None
             reply.raise_for_status()
-            return reply.content
+            return bytes(reply.content)
 
         try:
             return calls.once(call, self._project)
@@ -97,22 +88,8 @@ class GoogleSurvey:
                 f"This account may not read {url}.", "It needs roles/storage.objectViewer."
             ) from None
 
-    def _endpoint(self, api: str) -> str:
-        if self._serves_all:
-            return self._tpu_endpoint
-        if override := gcloud_config.setting("api_endpoint_overrides", api):
-            return override.rstrip("/")
-        if self._tpu_endpoint != gcloud_config.GOOGLE_TPU_ENDPOINT:  # its credentials may not be Google's
-            raise CloudError(f"The TPU API has another endpoint, and the {api} API has none set.")
-        return _GOOGLE[api]
-
-    def _get(self, url: str, query: dict[str, str] | None = None) -> dict[str, Any]:
-        def call() -> dict[str, Any]:
-            reply = self._session.get(url, params=query, timeout=_SECONDS)
-            reply.raise_for_status()
-            return dict(reply.json())
-
-        return calls.once(call, self._project)
+    def _get(self, api: str, path: str, query: dict[str, str] | None = None) -> dict[str, Any]:
+        return self._rest.once(api, "GET", path, _SECONDS, params=query)
 
 
 def _limit(pool: dict[str, Any], zone: str) -> int | None:

@@ -1,4 +1,4 @@
-"""The provider for the Cloud TPU API, v2 over REST."""
+"""TPUs through the Cloud TPU API, v2 over REST."""
 
 import contextlib
 import json
@@ -12,24 +12,21 @@ from google.protobuf.json_format import MessageToDict
 from tpuctl.clock import Clock
 from tpuctl.cloud import calls, failures, tpu_wire
 from tpuctl.cloud.calls import DEADLINE_SECONDS
-from tpuctl.cloud.credentials import Login, account_of
+from tpuctl.cloud.credentials import Login
 from tpuctl.cloud.failures import AlreadyExistsError, NotFoundError, WrongStateError
-from tpuctl.cloud.gcloud_config import GOOGLE_TPU_ENDPOINT
 from tpuctl.cloud.provider import (
     Changes,
     DeleteRefusedError,
     Listing,
     Node,
-    NotSentError,
     Ref,
     Resource,
     ResourceState,
     TpuRequest,
     UncertainCreateError,
 )
-from tpuctl.cloud.survey import GoogleSurvey
 from tpuctl.cloud.tpu_transport import TolerantTransport
-from tpuctl.errors import CloudError, CloudUnavailableError, RateLimitError, TpuctlError
+from tpuctl.errors import CloudError, CloudUnavailableError, TpuctlError
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -39,49 +36,20 @@ _REFUSAL_SECONDS = 3  # a refused delete fails its operation at once; an accepte
 
 
 class TpuApi:
-    def __init__(
-        self, project: str, endpoint: str, login: Login, clock: Clock, serves_all: bool = False
-    ) -> None:
-        """`serves_all`: the endpoint answers for Google's other APIs too."""
-        self._serves_all = serves_all
+    def __init__(self, project: str, endpoint: str, login: Login, clock: Clock) -> None:
         self._project = project
         self._endpoint = endpoint
-        self._login = login
         self._clock = clock
         self._transport = TolerantTransport(endpoint, login.credentials)
         self._client = tpu_v2.TpuClient(transport=self._transport)
 
-    def account(self) -> str:
-        return account_of(self._login, may_ask_google=self._endpoint == GOOGLE_TPU_ENDPOINT)
-
-    def survey(self) -> GoogleSurvey:
-        return GoogleSurvey(self._project, self._endpoint, self._transport.session, self._serves_all)
-
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
-        may_have_arrived = False
-
-        def send() -> Any:
-            nonlocal may_have_arrived
-            # How long Google remembers a request id is not known, so look before sending again.
-            if may_have_arrived and self._read(
-                self._client.get_queued_resource, request.ref, "queuedResources"
-            ):
-                return None
-            before_sending()
-            try:
-                return calls.once(lambda: self._post(request), self._project, creating=True)
-            except AlreadyExistsError:  # ids are never reused, so it is ours
-                return None
-            except CloudUnavailableError as error:
-                may_have_arrived |= not isinstance(error, NotSentError | RateLimitError)
-                raise
-
-        try:
-            operation = calls.retrying(send, self._clock)
-        except TpuctlError as error:
-            if may_have_arrived:
-                raise UncertainCreateError(error.message, error.hint) from error
-            raise
+        operation = calls.creating(
+            lambda: calls.once(lambda: self._post(request), self._project, creating=True),
+            lambda: bool(self._read(self._client.get_queued_resource, request.ref, "queuedResources")),
+            before_sending,
+            self._clock,
+        )
         if operation:
             self._await_admission(operation, tpu_wire.api_version(request))
 

@@ -1,31 +1,75 @@
-"""What the lifecycle needs to know about a kind of server."""
+"""What the lifecycle needs to know about a kind of server. A module here with an `ENGINE` is one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
+from tpuctl.preflight.check import Check
+from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.recipe.accelerators import Accelerator
 from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
 
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
 
 @dataclass(frozen=True)
-class Proof:
-    """A request whose answer shows that the model really runs: it must hold a non-empty `answer_key`."""
-
+class Call:
     path: str
     body: dict[str, Any]
-    answer_key: str
+    answer_key: str = ""  # of a proof: what its answer must hold
 
 
-class Engine(Protocol):
-    health_path: str
-    idle_gauges: Sequence[str]  # metrics that are zero while it has no work
-    work_counters: Sequence[str]  # metrics that grow with any work
-    phases: Sequence[tuple[str, str]]  # name and log pattern, in order
+class Engine(ABC):
+    default_port = 8000
+    pinned_version: str | None = None
+    is_vllm = False  # and so has its flags, its memory sums and its benchmark
+    shares_a_process = False  # with the other models of its kind, which it loads and unloads itself
+    device_library: str | None = None  # for the device check. None: JAX, if that is installed
+    health_patience = 0  # seconds for which a health check that gets no answer means busy, and not hung
+    streams = True
+    routes: Sequence[str] = (
+        COMPLETIONS, CHAT, "/v1/embeddings", "/v1/responses", "/v1/messages", "/v1/score", "/v1/rerank",
+    )  # fmt: skip
+    idle_gauges: Sequence[str] = ()  # metrics that are zero while it has no work
+    work_counters: Sequence[str] = ()  # metrics that grow with any work
+    phases: Sequence[tuple[str, str]] = ()  # name and log pattern, in order
 
+    @abstractmethod
     def command(self, server: Server, model_path: str, defaults: Args) -> list[str]: ...
 
-    def environment(self, cache: str) -> dict[str, str]: ...
+    @abstractmethod
+    def proofs(self, server: Server) -> list[Call]:
+        """Requests that show that the model really runs. Tried in order, until the server has the route."""
 
-    def proofs(self, server: Server) -> list[Proof]:
-        """Tried in order, until the server has the route."""
+    def requirements(self, version: str | None) -> list[str]:
+        """What `install.method: pip` installs."""
+        return []
+
+    def environment(self, server: Server, model_path: str, cache: str) -> dict[str, str]:
+        return {}
+
+    def files(self, models: Sequence[tuple[Server, str]]) -> dict[str, str]:
+        """To write into the work folder, for a process that has these models at these paths."""
+        return {}
+
+    def other_names(self, server: Server) -> list[str]:
+        """That a request may give as its `model`."""
+        return []
+
+    def require_valid(self, server: Server) -> None:
+        """Raise ValueError."""
+        if server.command or server.health:
+            raise ValueError("`command` and `health` are for `engine: command`")
+        if not server.model:
+            raise ValueError("`model` is required")
+
+    def check_fit(self, models: Sequence[tuple[Server, ModelFacts | None]], tpu: Accelerator) -> list[Check]:
+        return []
+
+    def load(self, server: Server, model_path: str) -> Call | None:
+        return None
+
+    def unload(self, server: Server) -> Call | None:
+        return None

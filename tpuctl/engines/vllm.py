@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from tpuctl.engines.base import Proof
+from tpuctl.engines.base import COMPLETIONS, Call, Engine
 from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args, render_args
+from tpuctl.recipe.values import as_list
 
 PINNED_VERSION = "0.32.0"
 PINNED_IMAGE_VERSION = "0.31.0"  # the newest tag that is known to exist
@@ -12,8 +13,10 @@ IMAGE = "vllm/vllm-tpu"
 PYTHON = "3.12"
 
 
-class Vllm:
-    health_path = "/health"
+class Vllm(Engine):
+    pinned_version = PINNED_VERSION
+    is_vllm = True
+    device_library = "jax"
     idle_gauges: Sequence[str] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     work_counters: Sequence[str] = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
     phases: Sequence[tuple[str, str]] = (
@@ -39,7 +42,16 @@ class Vllm:
             *("--port", str(server.port)),
         ]
 
-    def environment(self, cache: str) -> dict[str, str]:
+    def requirements(self, version: str | None) -> list[str]:
+        return [f"vllm-tpu=={version}"]
+
+    def other_names(self, server: Server) -> list[str]:
+        adapters = as_list(server.args.get("lora-modules") or [])
+        return [
+            str(one.get("name")) if isinstance(one, dict) else str(one).partition("=")[0] for one in adapters
+        ]
+
+    def environment(self, server: Server, model_path: str, cache: str) -> dict[str, str]:
         return {
             "PYTHONUNBUFFERED": "1",
             "VLLM_XLA_CACHE_PATH": cache,
@@ -47,14 +59,17 @@ class Vllm:
             "TPU_LOG_DIR": "disabled",  # libtpu's own log files grow without bound
         }
 
-    def proofs(self, server: Server) -> list[Proof]:
+    def proofs(self, server: Server) -> list[Call]:
         # Not a chat: a base model has no template. No seed: the TPU backend answers it with a 500.
         model, text = server.served_name, "The capital of France is"
         return [
-            Proof(
-                "/v1/completions",
+            Call(
+                COMPLETIONS,
                 {"model": model, "prompt": text, "max_tokens": 8, "temperature": 0},
                 "choices",
             ),
-            Proof("/v1/embeddings", {"model": model, "input": text}, "data"),
+            Call("/v1/embeddings", {"model": model, "input": text}, "data"),
         ]
+
+
+ENGINE = Vllm()

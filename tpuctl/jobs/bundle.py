@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,15 +33,28 @@ class Bundle:
     manifest: dict[str, tuple[str, bool]] = field(default_factory=dict)  # digest and whether it is executable
     contents: dict[str, Path | bytes] = field(default_factory=dict)  # by digest
     warnings: list[str] = field(default_factory=list)
+    _copies: tempfile.TemporaryDirectory[str] = field(default_factory=tempfile.TemporaryDirectory)
 
     def add(self, name: str, content: Path | bytes) -> None:
+        """A file is copied now, since hours in the queue may pass before it is sent."""
+        executable = isinstance(content, Path) and os.access(content, os.X_OK)
         if isinstance(content, bytes):
             digest = hashlib.sha256(content).hexdigest()
         else:
+            content = shutil.copyfile(content, Path(self._copies.name, str(len(self.manifest))))
             with content.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-        self.manifest[name] = (digest, isinstance(content, Path) and os.access(content, os.X_OK))
+        self.manifest[name] = (digest, executable)
         self.contents[digest] = content
+
+    def add_stand_in(self) -> None:
+        """For code that imports tpuctl, which the job's environment does not have."""
+        sources = (
+            self.contents[digest] for name, (digest, _) in self.manifest.items() if name.endswith(".py")
+        )
+        names_it = any(b"tpuctl" in (one if isinstance(one, bytes) else one.read_bytes()) for one in sources)
+        if names_it and not {"tpuctl.py", "tpuctl/__init__.py"} & set(self.manifest):
+            self.add("tpuctl.py", Path(__file__).with_name("stand_in.py").read_bytes())
 
 
 def folders_upward(start: Path) -> Iterator[Path]:

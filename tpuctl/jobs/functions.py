@@ -30,6 +30,7 @@ def of_call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if not spec and "." in module:
         raise UsageError(f"{file.name} cannot be imported, since its name has a dot.", "Rename it.")
     files = bundle.gather(root, file)
+    files.add_stand_in()
     files.add(".tpuctl/runner.py", Path(__file__).with_name("runner.py").read_bytes())
     files.add(".tpuctl/arguments.pickle", _arguments(name, args, kwargs))
     argv = ["python3", ".tpuctl/runner.py", module, name]

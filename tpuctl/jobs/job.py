@@ -23,6 +23,8 @@ from tpuctl.ssh import transfer
 Show = Callable[[int, str, bytes], None]  # host, stream, data
 RESULT_FILES = ("result.pickle", "result.txt")
 _HOSTS_FOLLOWED = 8  # the output of the others comes at the end
+_LOG_LINES = 30
+_LAST_PULLS = 4
 
 
 class Job:
@@ -101,7 +103,11 @@ class Job:
         with self._lock:
             self.record = self._store.load(self.record.id)
             if not self.record.collected:
-                self._unless_gone(self._fetch)
+                try:
+                    self._unless_gone(self._fetch)
+                except TpuctlError as error:
+                    error.hint = f"Its files stay on the VM. To try again: tpuctl jobs wait {self.record.id}"
+                    raise
                 self.record.collected = True
                 self._store.save(self.record)
             if self.record.owns_tpu and self.deployment and self.deployment.record.state != "deleted":
@@ -154,7 +160,11 @@ class Job:
                 for host in range(record.hosts):
                     for stream in STREAMS:
                         self._log(stream, host).write_bytes(read(f"{record.bucket}/{stream}-{host}") or b"")
-                self._end(json.loads(outcome))
+                ended = json.loads(outcome)
+                if ended["exit"] is None and (log := read(f"{record.bucket}/output.log-{ended['host']}")):
+                    lines = log.decode(errors="replace").splitlines()[-_LOG_LINES:]
+                    (self.folder / "failure.json").write_text(json.dumps({"log": lines}))
+                self._end(ended)
                 return
         preempted = bool(deployment and deployment.record.state == "preempted")
         why = "Google took its TPU back" if preempted else "Its TPU was deleted, or its lifetime ended,"
@@ -168,14 +178,21 @@ class Job:
         state = head["state"]
         self.progress, self._remote = state.get("detail", ""), head["folder"]
 
-        def pull_other(vm: Vm) -> None:
-            with contextlib.suppress(TpuctlError):  # the first host tells of one that is lost
-                vm.stop_waiting()
-                self._pull_from(vm, 0)
+        def pull_other(vm: Vm) -> Json | None:
+            vm.stop_waiting()  # the first host tells of one that is lost
+            for pause in range(_LAST_PULLS if head["ended"] else 1):
+                self._context.clock.sleep(pause)
+                with contextlib.suppress(TpuctlError):
+                    return dict(self._pull_from(vm, 0)["state"])
+            return None
 
-        fleet.each(pull_other, vms[1:] if head["ended"] else vms[1:_HOSTS_FOLLOWED])
+        others = fleet.each(pull_other, vms[1:] if head["ended"] else vms[1:_HOSTS_FOLLOWED])
         if not head["ended"]:
             return
+        if unread := [str(host) for host, other in enumerate(others, start=1) if other is None]:
+            self._context.warn(f"The last output of host {', '.join(unread)} could not be fetched.")
+        if state["status"] != "done" and not all(one and one.get("saved") for one in [state, *others]):
+            self._fetch_instead("The outputs are not in the bucket.")
         if state["status"] == "stopped":
             self.record.state, self.record.detail = "cancelled", "The job was cancelled."
         elif state["status"] not in ("done", "failed"):
@@ -213,16 +230,22 @@ class Job:
     def _end(self, outcome: Json) -> None:
         record = self.record
         record.exit, record.host = outcome["exit"], outcome["host"]
-        record.detail = outcome.get("error") or outcome.get("warning")
         record.state = "succeeded" if record.exit == 0 else "failed"
-        if "warning" in outcome:  # they are fetched instead
-            fallen = [o for o in record.outputs if o.in_a_bucket]
-            record.outputs = [o for o in record.outputs if not o.in_a_bucket]
-            record.outputs += [
-                Output(source=o.source, target=str(self.folder / "outputs" / o.source)) for o in fallen
-            ]
-            record.detail = f"{outcome['warning']} They come to {self.folder / 'outputs'} instead."
+        if "warning" in outcome:
+            self._fetch_instead(outcome["warning"])
+        record.detail = outcome.get("error")
+        for source in outcome.get("empty", []):
+            record.detail = f"{record.detail or ''} The job left nothing in {source}.".lstrip()
         self._store.save(record)
+
+    def _fetch_instead(self, why: str) -> None:
+        record, folder = self.record, self.folder / "outputs"
+        if any(output.in_a_bucket for output in record.outputs):
+            record.outputs = [
+                Output(source=o.source, target=str(folder / o.source)) if o.in_a_bucket else o
+                for o in record.outputs
+            ]
+            self._context.warn(f"{why} They come to {folder} instead.")
 
     def _fetch(self, fleet: Fleet) -> None:
         record, vms = self.record, fleet.vms[: self.record.hosts]
@@ -233,10 +256,12 @@ class Job:
             remote = self._remote if not vm.worker else self._pull_from(vm, 0)["folder"]
             for output in (output for output in record.outputs if not output.in_a_bucket):
                 target = Path(f"{output.target}.host-{vm.worker}" if vm.worker else output.target)
-                if transfer.fetch(vm.connect(), f"{remote}/work/{output.source}", target):
+                if transfer.fetch(vm.connect(), f"{remote}/work/{output.source}", target, self._context.warn):
                     found.append(output.source)
             for name in RESULT_FILES if record.is_function and vm.worker == (record.host or 0) else ():
-                transfer.fetch(vm.connect(), f"{remote}/work/.tpuctl/{name}", self.folder / name)
+                transfer.fetch(
+                    vm.connect(), f"{remote}/work/.tpuctl/{name}", self.folder / name, self._context.warn
+                )
             return found
 
         wanted = {output.source for output in record.outputs if not output.in_a_bucket}

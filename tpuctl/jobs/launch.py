@@ -71,7 +71,8 @@ def _spec(deployment: Deployment, submission: Submission, job: JobRecord, detach
     if not submission.uses_tpu:
         env["JAX_PLATFORMS"] = "cpu"
         if record.servers:
-            beside = clients.endpoint_variables(deployment, f"http://127.0.0.1:{record.servers[0].port}/v1")
+            port = record.gateway_port or record.servers[0].port
+            beside = clients.endpoint_variables(deployment, f"http://127.0.0.1:{port}/v1")
             env |= {name: value for name, value in beside.items() if name not in submission.secrets}
         if record.ray_port:
             env |= {"RAY_ADDRESS": f"{head}:{record.ray_port}", "RAY_AUTH_MODE": "token"}

@@ -1,5 +1,6 @@
 """What this machine stores about a job: its record and, beside that, its output and result."""
 
+import contextlib
 import json
 from datetime import datetime
 from pathlib import Path
@@ -70,6 +71,14 @@ class JobStore:
 
     def ids(self) -> list[str]:
         return sorted(path.parent.name for path in self._root.glob("*/job.json"))
+
+    def uncollected_on(self, deployment_id: str) -> list[str]:
+        found = []
+        for job_id in self.ids():
+            with contextlib.suppress(StateError):
+                job = self.load(job_id)
+                found += [job_id] if job.deployment == deployment_id and not job.collected else []
+        return found
 
     def choose(self, job_id: str | None) -> JobRecord:
         """With no id: the one that is not collected, or else the only one."""

@@ -16,6 +16,7 @@ from tpuctl.jobs.bundle import Bundle, folders_upward
 
 JAX = "jax[tpu]==0.11.2"  # the one that the pinned vllm-tpu has
 _PROVIDED = ("jax", "jaxlib", "libtpu", "libtpu-nightly")
+_ELSEWHERE = re.compile(rb"\[tool\.poetry\.dependencies\]|dynamic\s*=\s*\[[^]]*[\"']dependencies")
 _KEEP = re.compile(r"#.*\b(tpuctl|kn):\s*keep\b")
 _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[ =]*(\S+)")
 _LOCAL = re.compile(r"(?:(?:-e|--editable)[ =]+)?([./]\S*|[^\s@:]+\.(?:whl|tar\.gz))")
@@ -35,6 +36,10 @@ def find(bundle: Bundle, start: Path) -> Needs:
         folder / name for folder in folders_upward(start) for name in ("requirements.txt", "pyproject.toml")
     )
     needs = Needs(next((path for path in candidates if path.is_file()), None))
+    if needs.file and needs.file.suffix == ".toml" and _ELSEWHERE.search(needs.file.read_bytes()):
+        needs.warnings.append(
+            f"Of {needs.file.name}, only project.dependencies is read. List the others in requirements.txt."
+        )
     if needs.file:
         for place, line, kept, constrains in _entries(needs.file, False, ()):
             if (settled := _settle(needs, bundle, place, line, kept)) and constrains:
@@ -110,7 +115,14 @@ def _name_in(line: str) -> str:
 
 
 def for_a_tpu(needs: Needs) -> list[str]:
-    return needs.lines if needs.names & {"vllm-tpu", "jax"} else [JAX, *needs.lines]
+    with_runtime = any(re.match(r"jax\s*\[[^]]*tpu", line) for line in needs.lines)
+    if (
+        with_runtime
+        or needs.names & {"vllm-tpu", "torch-xla"}
+        or ("jax" in needs.names and needs.names & {"libtpu", "libtpu-nightly"})
+    ):
+        return needs.lines
+    return ["jax[tpu]" if "jax" in needs.names else JAX, *needs.lines]  # a kept line decides the version
 
 
 def for_the_sandbox(needs: Needs, bundle: Bundle) -> list[str]:

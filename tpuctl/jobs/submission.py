@@ -71,6 +71,7 @@ def of_script(script: Path, args: Sequence[str]) -> Submission:
     except (SyntaxError, ValueError) as error:  # it may be for a newer Python than this one
         warnings = [f"This machine's Python cannot compile {script.name}: {error}"]
     files = bundle.gather(script.parent, script)
+    files.add_stand_in()
     argv = ["python3", f"./{script.name}", *args]
     return Submission(script.name, files, requirements.find(files, script.parent), argv, warnings=warnings)
 
@@ -90,4 +91,10 @@ def read_output(typed: str) -> Output:
         if not re.fullmatch(r"gs://[a-z0-9][-\w.]+[a-z0-9](/.*)?", target):
             raise UsageError(f"{target} is not a bucket.", "Write it like gs://my-bucket/folder.")
         return Output(source=source, target=target.rstrip("/"))
-    return Output(source=source, target=str(Path(target or source).expanduser().absolute()))
+    local = Path(target or source).expanduser().absolute()
+    nearest = next(folder for folder in local.parents if os.path.lexists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(
+            f"--output cannot write to {local}.", f"{nearest} must be a folder that you may write to."
+        )
+    return Output(source=source, target=str(local))

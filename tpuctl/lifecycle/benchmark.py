@@ -23,13 +23,27 @@ from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import Server
 
 Planner = Callable[[Recipe, bool], Plan]  # the second argument skips the checks
 _RECONNECT_SECONDS = 120
 
 
+def require_measurable(server: Server, on_the_vm: bool) -> None:
+    if not server.kind.streams:
+        raise UsageError(f"{server.engine} does not stream, so it has no time to first token to measure.")
+    if on_the_vm and not server.kind.is_vllm:
+        raise UsageError(
+            "On the VM, the benchmark is vLLM's own, and this server is not.",
+            "Use `tpuctl bench --from client`.",
+        )
+
+
 class Benchmark:
-    def __init__(self, deployment: Deployment, settings: Bench, own: list[str], result: Result) -> None:
+    def __init__(
+        self, deployment: Deployment, settings: Bench, own: list[str], result: Result, model: str | None
+    ) -> None:
+        self._model = model
         self._deployment, self._settings, self._own, self._result = deployment, settings, own, result
 
     def run(self, plan_for: Planner, skip_checks: bool) -> None:
@@ -37,6 +51,9 @@ class Benchmark:
         deployment, result = self._deployment, self._result
         tunnel.remote_port(deployment)
         deployment.require_wanted()
+        require_measurable(clients.entry_of(deployment, self._model), result.source == "vm")
+        if len(deployment.record.servers) > 1:
+            result.notes.append("Other models share the TPU, and its whole price is counted.")
         if result.costs.per_hour is None and not deployment.record.sandbox:
             result.costs.per_hour = price_per_hour(deployment)
         result.startup = list(deployment.record.startup)
@@ -57,10 +74,14 @@ class Benchmark:
     def _sweep(self, plan_for: Planner, skip_checks: bool) -> None:
         deployment = self._deployment
         original = deployment.record.recipe
+        index = reload(deployment.record.effective).serve.index(clients.entry_of(deployment, self._model))
         recipes = [
             (
                 flags,
-                reload(original, Overrides([f"serve.args.{flag}={value}" for flag, value in flags.items()])),
+                reload(
+                    original,
+                    Overrides([f"serve.{index}.args.{flag}={value}" for flag, value in flags.items()]),
+                ),
             )
             for flags in workload.variants(self._settings)
         ]
@@ -101,14 +122,14 @@ class Benchmark:
         deployment, result = self._deployment, self._result
         with deployment.exclusive(), Fleet(deployment, _RECONNECT_SECONDS) as fleet:
             report = fleet.head.call("status")
-            task = next((server.task for server in deployment.record.servers), "")
+            server = clients.entry_of(deployment, self._model)
+            task = host_plan.task_name(server)
             if not report["servers"].get(task, {}).get("healthy"):
                 raise ServerError(
                     f"The server of {deployment.record.name} is not answering.", "Look with: tpuctl status"
                 )
             variant.command = report["commands"][task]
-            result.provenance = result.provenance or _provenance(deployment, report)
-            server = reload(deployment.record.effective).serve[0]
+            result.provenance = result.provenance or _provenance(deployment, server, report)
             if result.source == "vm":
                 weights = report["steps"][host_plan.weights_step(server)]["result"]["path"]
                 send = functools.partial(self._send_on_the_vm, fleet.head, report["root"], weights)
@@ -127,13 +148,11 @@ class Benchmark:
     def _send_on_the_vm(
         self, head: Vm, root: str, weights: str, _: Dialect, point: Point, progress: Callable[[str], None]
     ) -> Measured:
-        record = self._deployment.record
+        server = clients.entry_of(self._deployment, self._model)
         with jobs.temporary(self._deployment, head, "bench") as job:
-            argv = vllm_bench.command(
-                reload(record.effective).serve[0], weights, point, f"{root}/jobs/{job.name}"
-            )
+            argv = vllm_bench.command(server, weights, point, f"{root}/jobs/{job.name}")
             self._result.provenance.setdefault("bench_commands", []).append(shlex.join(argv))
-            spec = {"kind": "beside_server", "server": record.servers[0].task, "argv": argv}
+            spec = {"kind": "beside_server", "server": host_plan.task_name(server), "argv": argv}
             spec |= {"what": "`vllm bench serve`", "progress": rf"\b\d+/{point.requests}\b"}
             try:
                 job.run(
@@ -154,8 +173,8 @@ def _ask_on_the_vm(head: Vm, task: str, path: str, body: Json | None) -> tuple[i
     return answer["status"], answer["text"]
 
 
-def _provenance(deployment: Deployment, report: Json) -> dict[str, Any]:
-    record, server = deployment.record, reload(deployment.record.effective).serve[0]
+def _provenance(deployment: Deployment, server: Server, report: Json) -> dict[str, Any]:
+    record = deployment.record
     results = {name: state.get("result", {}) for name, state in report["steps"].items()}
     return {
         "tpuctl": __version__,
@@ -167,7 +186,7 @@ def _provenance(deployment: Deployment, report: Json) -> dict[str, Any]:
         "capacity": record.current and record.current.capacity,
         "runtime_version": record.effective["tpu"]["runtime_version"],
         "model": server.model,
-        "model_commit": results[host_plan.weights_step(server)].get("commit"),
+        "model_commit": results.get(host_plan.weights_step(server), {}).get("commit"),
         "install": results["install"].get("summary"),
         "image_digest": results["install"].get("digest"),
         "versions": results.get("devices", {}).get("versions"),

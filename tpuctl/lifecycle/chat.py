@@ -64,6 +64,10 @@ class Conversation:
 
 
 def _pieces(response: requests.Response) -> Iterator[str]:
+    if "json" in response.headers.get("Content-Type", ""):  # a server that does not stream
+        for choice in response.json().get("choices", []):
+            yield choice.get("text") or choice.get("message", {}).get("content") or ""
+        return
     for line in response.iter_lines(chunk_size=None):
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":

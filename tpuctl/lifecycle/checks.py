@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,12 +13,14 @@ from tpuctl.errors import CredentialsError
 from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.pins import Pins
-from tpuctl.lifecycle.plan import Plan
-from tpuctl.preflight import flags, project, sizing
+from tpuctl.lifecycle.plan import Plan, look_up_models
+from tpuctl.preflight import fit, flags, packing, project, sizing
 from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.fit import Fit, across_hosts, without_facts
+from tpuctl.preflight.model_access import hub_endpoint
 from tpuctl.preflight.prices import Prices
-from tpuctl.recipe import accelerators
+from tpuctl.recipe import accelerators, sharing
+from tpuctl.recipe.accelerators import Accelerator
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.problems import Problem
@@ -26,10 +29,12 @@ from tpuctl.recipe.tree import is_null
 from tpuctl.state.record import Record
 
 
-def settle_flags(recipe: Recipe, existing: Record | None) -> tuple[Recipe, list[Check]]:
+def settle_flags(
+    recipe: Recipe, existing: Record | None, only: str | None = None
+) -> tuple[Recipe, list[Check]]:
     """The recipe with its flags as its vLLM takes them."""
     version = defaults.certain_version(recipe.install, Pins(existing.pins if existing else {}))
-    reviews = [flags.review(server, version) for server in recipe.serve]
+    reviews = [flags.review(s, version) if only in (None, s.served_name) else (s, []) for s in recipe.serve]
     settled = recipe.model_copy(update={"serve": [server for server, _ in reviews]})
     return settled, [check for _, checks in reviews for check in checks]
 
@@ -58,27 +63,47 @@ def check_offline(recipe: Recipe) -> tuple[Recipe, list[Check]]:
     return recipe, found + [check.softened("`up` refuses it") for check in doubts]
 
 
-def check_fit(plan: Plan, prices: Prices) -> list[Check]:
-    tpu, found = plan.recipe.tpu, []
-    shape = accelerators.lookup(tpu.type)
+def check_fit(plan: Plan, prices: Prices, only: str | None = None) -> list[Check]:
+    """`only`: the served name of a model that joins others, which are running."""
+    tpu, servers = plan.recipe.tpu, plan.recipe.serve
+    if not (shape := accelerators.lookup(tpu.type)):
+        return (
+            [Check.not_made("fit", f"the fit: the memory of a {tpu.type} is not known.")] if servers else []
+        )
     price = prices.of_chip(tpu.type, tpu.zones[0], tpu.capacity[0]) if tpu.zones else None
-    for server in plan.recipe.serve:
-        if not shape:
-            found.append(Check.not_made("fit", f"the fit: the memory of a {tpu.type} is not known."))
+    chip_hour = price.chip_hour if price else None
+    found = [] if only else packing.check(servers, shape, chip_hour)
+    for group in sharing.processes(servers):
+        server = group[0]
+        if only and only not in [member.served_name for member in group]:
             continue
-        args = {**(defaults.planned_args(plan, server) or {}), **server.args}
-        if facts := plan.facts_of(server):
-            found += Fit(server, facts, shape, args).checks(
-                plan.recipe.env, price.chip_hour if price else None
-            )
-        else:
-            found += without_facts(server, shape)
-            found += across_hosts(
-                {**sizing.default_args(args, None, shape.devices_per_host, None, shape.hosts), **args},
-                shape,
-                0,
-            )
+        if not server.kind.is_vllm:
+            found += server.kind.check_fit([(member, plan.facts_of(member)) for member in group], shape)
+            continue
+        checks = _check_vllm(plan, server, replace(shape, share=server.chips), chip_hour)
+        key = f"--set serve.{servers.index(server)}." if len(servers) > 1 and not only else "--set serve."
+        found += [replace(c, hint=c.hint and c.hint.replace("--set serve.", key)) for c in checks]
     return found
+
+
+def fewest_chips(recipe: Recipe, record: Record) -> int:
+    """For the recipe's one model. Where no count holds it, the check of its fit will say so."""
+    server, shape = recipe.serve[0], accelerators.lookup(recipe.tpu.type)
+    least = sharing.chips_for_its_flags(server, shape)
+    if not (shape and server.kind.is_vllm):
+        return least
+    facts = look_up_models(recipe, recipe, record, hub=hub_endpoint() if record.sandbox else None).facts_of(
+        server
+    )
+    return (fit.fewest_chips(facts, server.args, shape) or shape.chips) if facts else least
+
+
+def _check_vllm(plan: Plan, server: Server, shape: Accelerator, chip_hour: float | None) -> list[Check]:
+    args = {**(defaults.planned_args(plan, server) or {}), **server.args}
+    if facts := plan.facts_of(server):
+        return Fit(server, facts, shape, args).checks(plan.recipe.env, chip_hour)
+    chosen = sizing.default_args(args, None, shape.devices_per_host, None, shape.hosts)
+    return [*without_facts(server, shape), *across_hosts({**chosen, **args}, shape, 0)]
 
 
 def ask_google(

@@ -8,7 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
+from tpuctl.errors import UsageError
 from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.plan import model_pin
+from tpuctl.recipe.loader import reload
+from tpuctl.recipe.serve import Server
+from tpuctl.state.record import ServerRecord
 
 PLACEHOLDER_KEY = "not-needed"
 _GRACE_SECONDS = 2
@@ -20,30 +25,47 @@ def api_key(deployment: Deployment) -> str | None:
     )
 
 
-def endpoint_variables(deployment: Deployment, url: str) -> dict[str, str]:
+def served(deployment: Deployment, name: str | None) -> ServerRecord:
+    """By its served name, or else the first."""
     record = deployment.record
-    server = record.effective["serve"][0]
-    tokenizer, name = server["args"].get("tokenizer"), server["name"] or server["model"]
-    pin = None if tokenizer else record.pins.get(f"model:{server['model']}")
+    if found := [server for server in record.servers if name in (None, server.name)]:
+        return found[0]
+    names = ", ".join(server.name for server in record.servers)
+    raise UsageError(
+        f"{record.name} serves no model{f' called {name}' if name else ''}.",
+        f"It has: {names}." if names else "Look with: tpuctl status",
+    )
+
+
+def entry_of(deployment: Deployment, name: str | None) -> Server:
+    servers = reload(deployment.record.effective).serve
+    wanted = served(deployment, name).name if name else servers[0].served_name
+    return next(server for server in servers if server.served_name == wanted)
+
+
+def endpoint_variables(deployment: Deployment, url: str, model: str | None = None) -> dict[str, str]:
+    server = entry_of(deployment, model)
+    tokenizer, name = server.args.get("tokenizer"), server.served_name
+    pin = None if tokenizer else deployment.record.pins.get(model_pin(server)[0])
     return {
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
         "OPENAI_API_KEY": PLACEHOLDER_KEY,
         "OPENAI_MODEL": name,
         "TPUCTL_MODEL": name,
-        "TPUCTL_TOKENIZER": str(tokenizer or server["model"]),
+        "TPUCTL_TOKENIZER": str(tokenizer or server.model),
         "TPUCTL_TOKENIZER_REVISION": pin.value["commit"] if pin else "main",
     }
 
 
-def environment(deployment: Deployment, url: str | None) -> dict[str, str]:
+def environment(deployment: Deployment, url: str | None, model: str | None = None) -> dict[str, str]:
     """The user's own OPENAI_API_KEY is replaced, so that it is never sent to the VM."""
     found = {"TPUCTL_NAME": deployment.record.name}
     if url:
         direct = ",".join(
             filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
         )
-        found |= endpoint_variables(deployment, url)
+        found |= endpoint_variables(deployment, url, model)
         found |= {
             "OPENAI_API_KEY": api_key(deployment) or PLACEHOLDER_KEY,
             "no_proxy": direct,

@@ -1,11 +1,12 @@
 """What tpuctl chooses where a recipe is silent: vLLM's version, the parallelism and the context."""
 
 import re
+from dataclasses import replace
 
 from tpuctl.engines import vllm
 from tpuctl.lifecycle.pins import Pins
 from tpuctl.lifecycle.plan import Plan
-from tpuctl.preflight import sizing
+from tpuctl.preflight import packing, sizing
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.install import Install
@@ -16,6 +17,41 @@ from tpuctl.recipe.server_args import Args
 def version(install: Install, pins: Pins) -> str:
     ours = vllm.PINNED_IMAGE_VERSION if install.method == "docker" else vllm.PINNED_VERSION
     return install.version or str(pins.keep("version", install.method, ours))
+
+
+def requirements(plan: Plan) -> list[str]:
+    """Of the `pip` method."""
+    return plan.engine.requirements(engine_version(plan))
+
+
+def engine_version(plan: Plan) -> str | None:
+    install, engine = plan.recipe.install, plan.engine
+    if engine.is_vllm:
+        return version(install, plan.pins)
+    pinned: str | None = plan.pins.keep("engine-version", type(engine).__name__, engine.pinned_version)
+    return install.version or pinned
+
+
+def seats(plan: Plan, may_move: bool = True) -> packing.Seats | None:
+    """The chips of each server that has a count. A server stays on its chips unless another needs them."""
+    servers, shape = [s for s in plan.recipe.serve if s.chips], accelerators.lookup(plan.recipe.tpu.type)
+    chips = shape.chips if shape else sum(server.chips or 0 for server in servers)
+    running = [server.name for server in plan.before.servers] if plan.before else []
+    keys = {s.served_name: (f"chips:{s.served_name}", [s.chips, plan.recipe.tpu.type]) for s in servers}
+    held = {
+        name: block
+        for name, key in keys.items()
+        if (name in running or key[0] in plan.pins.current) and (block := plan.pins.get(*key))
+    }
+    found = packing.pack(servers, chips, held) or (packing.pack(servers, chips, {}) if may_move else None)
+    for name, block in (found or {}).items():
+        plan.pins.replace(*keys[name], block)
+    return found
+
+
+def shape_for(plan: Plan, server: Server) -> accelerators.Accelerator | None:
+    shape = accelerators.lookup(plan.recipe.tpu.type)
+    return shape and replace(shape, share=server.chips)
 
 
 def python(install: Install, pins: Pins) -> str:
@@ -38,7 +74,9 @@ def certain_version(install: Install, pins: Pins) -> str | None:
 
 
 def server_args(plan: Plan, server: Server, facts: ModelFacts | None, devices_seen: int = 1) -> Args:
-    shape = accelerators.lookup(plan.recipe.tpu.type)
+    if not server.kind.is_vllm:
+        return {}
+    shape, devices_seen = shape_for(plan, server), server.chips or devices_seen
     devices, hbm_gib = (shape.devices_per_host, shape.family.hbm_gib) if shape else (devices_seen, None)
     chosen = sizing.default_args(server.args, facts, devices, hbm_gib, shape.hosts if shape else 1)
     pinned: Args = plan.pins.keep(*_args_pin(plan, server), chosen)
@@ -55,5 +93,5 @@ def planned_args(plan: Plan, server: Server) -> Args | None:
 
 
 def _args_pin(plan: Plan, server: Server) -> tuple[str, list[object]]:
-    stated = [server.args.get(name) for name in sizing.DEPENDS_ON]
+    stated = [*(server.args.get(name) for name in sizing.DEPENDS_ON), server.chips]
     return f"args:{server.served_name}", [server.model, server.revision, plan.recipe.tpu.type, stated]

@@ -1,14 +1,16 @@
 """Finding deployments by their labels, whatever this machine remembers."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 
-from tpuctl.cloud.provider import Listing, Resource, ResourceState, Target
+from tpuctl.cloud.provider import Listing, Resource, ResourceState, Rule, Target
 from tpuctl.errors import TeardownError, TpuctlError, UsageError
 from tpuctl.lifecycle import labels
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
-from tpuctl.state.record import Attempt, Record
+from tpuctl.state.record import Attempt, Record, RuleRecord
 
 _LIVELIEST_LAST = [
     ResourceState.FAILED, ResourceState.PREEMPTED, ResourceState.DELETING, ResourceState.UNKNOWN,
@@ -41,20 +43,37 @@ class Found:
 
     def as_record(self, context: Context) -> Record:
         """All that labels can tell. The recipe is on the VM."""
-        return Record(
-            id=self.id,
-            name=self.name,
-            created_at=self.main.created_at or context.clock.now(),
-            owner=self.owner,
-            project=self.target.project,
-            endpoint=self.target.endpoint,
-            sandbox=self.target.sandbox,
-            accelerator=self.main.accelerator,
-            ssh_user="",
-            recipe={},
-            effective={"serve": [], "limits": {}, "tpu": {}, "ssh": {"port": 22}},
-            resources=[_attempt(resource) for resource in self.resources],
+        record = _from_labels(self.target, self.main.labels, self.main.created_at or context.clock.now())
+        record.accelerator, record.resources = (
+            self.main.accelerator,
+            [_attempt(one) for one in self.resources],
         )
+        return record
+
+
+def _from_labels(target: Target, held: Mapping[str, str], created_at: datetime) -> Record:
+    return Record(
+        id=held[labels.ID],
+        name=held[labels.NAME],
+        created_at=created_at,
+        owner=held[labels.OWNER],
+        project=target.project,
+        endpoint=target.endpoint,
+        sandbox=target.sandbox,
+        accelerator="",
+        ssh_user="",
+        recipe={},
+        effective={"serve": [], "limits": {}, "tpu": {}, "ssh": {"port": 22}},
+    )
+
+
+def adopt_rule(context: Context, target: Target, rule: Rule) -> Deployment:
+    """For its deletion. It is all that is left of a TPU that has deleted itself."""
+    record = _from_labels(target, rule.labels, context.clock.now())
+    record.intent, record.state, record.partial = "down", "deleting", True
+    record.rule = RuleRecord(project=rule.project, name=rule.name)
+    context.store.add(record)
+    return Deployment(context, record)
 
 
 def group(target: Target, listing: Listing, owner: str | None) -> list[Found]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tpuctl.clock import span
 from tpuctl.errors import CloudUnavailableError, StateError, TeardownError, TpuctlError, as_error
 from tpuctl.events import ignore, step
-from tpuctl.lifecycle import discovery
+from tpuctl.lifecycle import discovery, firewall
 from tpuctl.lifecycle.deployment import Deployment, billing
 from tpuctl.lifecycle.helpers import Helper
 from tpuctl.lifecycle.removal import Removal
@@ -37,6 +37,13 @@ def down(
         if was_open:
             was_lost = not any(removal.was_active for removal in removals)
             _remove(deployment, _made_elsewhere(deployment, was_lost), wait, timeout, patience)
+        if (
+            was_open
+            and not deployment.record.partial
+            and (deployment.record.ready_at or not deployment.record.recipe)
+        ):
+            firewall.look_for_unrecorded(deployment)
+        firewall.remove(deployment)
         _close_record(deployment)
         if deployment.record.open_attempts:  # a delete that was accepted can still fail
             _start_reaper(deployment)
@@ -164,7 +171,7 @@ def _start_reaper(deployment: Deployment) -> bool:
 def _close_record(deployment: Deployment) -> None:
     """The record stays for a while, with the saved logs, so that a second `down` knows it is done."""
     with deployment.edit() as record:
-        if not record.open_attempts:
+        if not (record.open_attempts or record.rule):
             record.state = "deleted"
             record.deleted_at = record.deleted_at or deployment.context.clock.now()
             deployment.key_file.unlink(missing_ok=True)
@@ -176,6 +183,17 @@ def _close_record(deployment: Deployment) -> None:
 def _unconfirmed(deployment: Deployment, cause: TpuctlError) -> TpuctlError:
     record = deployment.record
     left = record.open_attempts if record.intent == "down" or not record.withdrawn else record.withdrawn
+    if not left and record.rule and record.intent == "down":
+        by_hand = f"gcloud compute firewall-rules delete {record.rule.name} --project {record.rule.project}"
+        unremoved = TeardownError(
+            f"The TPU of {record.name} is gone, but its firewall rule may not be. {cause.message}",
+            "\n".join(
+                filter(None, [cause.hint, f"To be sure: tpuctl down {record.name} --force", f"or: {by_hand}"])
+            ),
+            billing=False,
+        )
+        unremoved.aftermath = "The rule costs nothing, and no VM has its tag."
+        return unremoved
     if not left:
         cause.billing = None if isinstance(cause, TeardownError) else False
         return cause

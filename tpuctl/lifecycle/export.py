@@ -93,7 +93,7 @@ def _install(plan: Plan, frozen: list[str]) -> dict[str, Any]:
         # The tag stays beside the digest, since it tells which flags the image has.
         found = {"version": None, "image": f"{image.partition('@')[0]}@{digest}" if digest else image}
     elif install.method == "pip":
-        found = {"version": defaults.version(install, pins)}
+        found = {"version": defaults.engine_version(plan)}
     elif install.method == "source":
         sources = [source.model_dump() for source in install.sources]
         commits = pins.get("sources", sources) or [source["ref"] for source in sources]

@@ -1,12 +1,12 @@
 """Leftovers: dead requests, expired deployments, and deletions that were never finished."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tpuctl.agent.limits import deadline_in
 from tpuctl.clock import rfc3339
-from tpuctl.cloud.provider import Resource, ResourceState, Target
+from tpuctl.cloud.provider import Listing, Resource, ResourceState, Rule, Target
 from tpuctl.errors import TpuctlError
-from tpuctl.lifecycle import discovery
+from tpuctl.lifecycle import discovery, firewall, labels
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.discovery import Found
@@ -23,6 +23,7 @@ class Leftover:
     resources: list[Resource]
     whole: bool  # all of the deployment, or only some requests of one that lives on
     expired: bool = False
+    rule: Rule | None = None  # a firewall rule whose TPU has gone
 
 
 @dataclass
@@ -50,7 +51,30 @@ def find(context: Context, targets: list[Target], all_owners: bool) -> Sweep:
                 sweep.unreachable.append(deployment_id)
                 continue
             sweep.leftovers += [leftover] if leftover else []
+        for rule in firewall.ours_in(context, target, None if all_owners else mine):
+            if rule.labels[labels.ID] not in records and _has_no_tpu(context, target, rule, listing):
+                _add_rule(sweep, target, rule)
     return sweep
+
+
+def _has_no_tpu(context: Context, target: Target, rule: Rule, listing: Listing) -> bool:
+    if (project := rule.labels.get(labels.PROJECT, target.project)) != target.project:  # Shared VPC
+        if not (read := discovery.read(context, replace(target, project=project))):
+            return False
+        listing = read[0]
+    its_own = [found for found in listing.resources if found.labels.get(labels.ID) == rule.labels[labels.ID]]
+    return not listing.unreachable and all(resource.is_dead for resource in its_own)
+
+
+def _add_rule(sweep: Sweep, target: Target, rule: Rule) -> None:
+    for index, leftover in enumerate(sweep.leftovers):
+        if leftover.id == rule.labels[labels.ID]:
+            sweep.leftovers[index] = replace(leftover, rule=rule)
+            return
+    reason = "a firewall rule whose TPU has gone"
+    sweep.leftovers.append(
+        Leftover(rule.labels[labels.ID], rule.labels[labels.NAME], reason, target, [], False, rule=rule)
+    )
 
 
 def still_left(context: Context, sweep: Sweep, targets: list[Target], all_owners: bool) -> Sweep:
@@ -69,9 +93,13 @@ def prepare(context: Context, leftover: Leftover) -> Deployment | None:
         return None
     record = context.store.named(leftover.id)
     if not record or record.state == "deleted":
-        return discovery.adopt_for_deletion(
-            context, Found(leftover.target, leftover.resources), only_these=not leftover.whole
-        )
+        if leftover.rule and not leftover.resources:
+            return discovery.adopt_rule(context, leftover.target, leftover.rule)
+        found = Found(leftover.target, leftover.resources)
+        deployment = discovery.adopt_for_deletion(context, found, only_these=not leftover.whole)
+        if leftover.rule:
+            firewall.remember(deployment, leftover.rule)
+        return deployment
     deployment = Deployment(context, record)
     if record.intent == "up" and leftover.whole and not leftover.expired and is_in_hand(deployment):
         return None

@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tpuctl.agent.protocol import Json, ServerSpec, StepSpec, Surroundings, fingerprint
-from tpuctl.engines.registry import ENGINES
+from tpuctl.errors import RecipeError
 from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.plan import Plan, model_pin
 from tpuctl.preflight.model_facts import ModelFacts, read_facts
-from tpuctl.recipe import accelerators
+from tpuctl.preflight.packing import Seats
+from tpuctl.recipe import accelerators, sharing
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
@@ -22,12 +23,15 @@ FLAGS_STEP, CACHE_STEP = "flags", "cache"
 
 
 def task_name(server: Server) -> str:
+    if server.kind.shares_a_process:
+        return server.engine
     readable = re.sub(r"[^a-z0-9]+", "-", server.served_name.rstrip("/").rpartition("/")[2].lower())
     return f"{readable[:40].strip('-')}-{fingerprint(server.served_name)[:4]}"
 
 
 def weights_step(server: Server) -> str:
-    return f"weights-{fingerprint(server.model, server.revision)[:8]}"
+    which = fingerprint(server.model, server.revision, weights_format(server), server.download_dir)
+    return f"weights-{which[:8]}"
 
 
 def weights_format(server: Server) -> str:
@@ -39,8 +43,9 @@ def cache_folder(recipe: Recipe) -> str:
     return f"cache/{'container' if recipe.install.method == 'docker' else 'host'}"
 
 
-def own_chips(chips: Sequence[int], port: int = 8476) -> dict[str, str]:
+def own_chips(chips: Sequence[int]) -> dict[str, str]:
     """For a process that has these chips of its host to itself. tpu-inference's workers set the same."""
+    port = 8476 + chips[0]
     return {
         "TPU_VISIBLE_CHIPS": ",".join(map(str, chips)),
         "TPU_CHIPS_PER_PROCESS_BOUNDS": f"1,{len(chips)},1",
@@ -107,8 +112,9 @@ def steps(plan: Plan) -> list[StepSpec]:
         script = {"script": install.setup.runtime}
         add("setup-runtime", "runtime_script", script, {}, ["files", "install", "packages"], [])
     runtime = ["install", "packages", "setup-runtime"]
-    if plan.asks_the_parser and (asked := [server for server in plan.recipe.serve if not server.launcher]):
-        lines = [ENGINES[server.engine].command(server, server.model, {}) for server in asked]
+    asked = [server for server in plan.recipe.serve if server.kind.is_vllm and not server.launcher]
+    if plan.asks_the_parser and asked:
+        lines = [server.kind.command(server, server.model, {}) for server in asked]
         add(FLAGS_STEP, "flags", {"command_lines": lines}, {}, runtime, [])
     if plan.recipe.cache.bucket and plan.recipe.serve:
         where = {
@@ -119,13 +125,13 @@ def steps(plan: Plan) -> list[StepSpec]:
         add(CACHE_STEP, "compile_cache", where, {}, runtime, [])
     if install.check_devices:
         shape = accelerators.lookup(plan.recipe.tpu.type)
-        count: Json = {"count": shape and shape.devices_per_host}
+        count: Json = {"count": shape and shape.devices_per_host, "library": plan.engine.device_library}
         if (
             shape and shape.hosts > 1
         ):  # each alone, as a pipeline's stages run, so that none waits for the others
             count |= {"env": own_chips(range(shape.chips // shape.hosts))}
         add("devices", "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
-    for server in plan.recipe.serve:
+    for server in {weights_step(server): server for server in plan.recipe.serve if server.model}.values():
         if server.from_hub:
             wanted = {"repo": server.model, "revision": server.revision, "format": weights_format(server)}
             wanted |= {"into": server.download_dir} if server.download_dir else {}
@@ -151,22 +157,38 @@ def pin_results(plan: Plan, results: Results) -> None:
                 plan.facts.setdefault(plan.version_of(server), facts)
 
 
-def server_spec(plan: Plan, server: Server, root: str, results: Results) -> ServerSpec:
-    engine = ENGINES[server.engine]
-    weights = results[weights_step(server)]
+def server_specs(plan: Plan, root: str, results: Results) -> list[ServerSpec]:
+    """One for each process."""
+    seats = defaults.seats(plan)
+    if seats is None:
+        raise RecipeError("The models need more chips than the TPU has.", "Lower a model's `chips`.")
+    return [_server_spec(plan, group, root, results, seats) for group in sharing.processes(plan.recipe.serve)]
+
+
+def weights_path(server: Server, results: Results) -> str:
+    return results[weights_step(server)]["path"] if server.model else ""
+
+
+def _server_spec(plan: Plan, group: list[Server], root: str, results: Results, seats: Seats) -> ServerSpec:
+    server, engine, path = group[0], group[0].kind, weights_path(group[0], results)
     cache = f"{root}/{cache_folder(plan.recipe)}"
     affecting = ("files", "setup-host", "install", "packages", "setup-runtime")  # weights are in argv
+    shape, chips = accelerators.lookup(plan.recipe.tpu.type), seats.get(server.served_name)
+    has_all = not chips or (shape and len(chips) == shape.chips)
+    outside = (_outside_paths(member, weights_path(member, results)) for member in group if member.model)
     return {
         "name": task_name(server),
-        "argv": engine.command(server, weights["path"], _default_args(plan, server, results)),
-        "env": engine.environment(cache),
+        "argv": engine.command(server, path, _default_args(plan, server, results) if engine.is_vllm else {}),
+        "env": engine.environment(server, path, cache) | ({} if has_all or not chips else own_chips(chips)),
+        "files": engine.files([(member, weights_path(member, results)) for member in group]),
         "port": server.port,
-        "health_path": engine.health_path,
+        "health_path": server.health or "/health",
+        "health_patience": engine.health_patience,
         "metrics": {"gauges": list(engine.idle_gauges), "counters": list(engine.work_counters)},
         "phases": [list(phase) for phase in engine.phases],
         "uses": [name for name in affecting if name in results],
         "folders": [cache],
-        "paths": _outside_paths(server, weights["path"]),
+        "paths": sorted({path for paths in outside for path in paths}),
     }
 
 
@@ -189,7 +211,7 @@ def _installer(plan: Plan) -> tuple[Json, Json]:
     if install.method == "source":
         sources = _sources(install)
         return {"python": python, "sources": sources}, {"commits": plan.pins.get("sources", sources)}
-    return {"python": python, "requirement": f"vllm-tpu=={defaults.version(install, plan.pins)}"}, {}
+    return {"python": python, "requirements": defaults.requirements(plan)}, {}
 
 
 def _sources(install: Install) -> list[Json]:

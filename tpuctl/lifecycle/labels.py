@@ -4,10 +4,11 @@ import hashlib
 import re
 import secrets
 
-from tpuctl.cloud.provider import Resource
+from tpuctl.cloud.provider import Resource, Rule
 from tpuctl.state.record import Record
 
 FORMAT, ID, NAME, OWNER = "tpuctl-format", "tpuctl-id", "tpuctl-name", "tpuctl-owner"
+PROJECT = "tpuctl-project"  # of a firewall rule, which may be in another
 _FORMAT_VERSION = "1"
 
 
@@ -19,7 +20,7 @@ def labels_for(record: Record) -> dict[str, str]:
     return {FORMAT: _FORMAT_VERSION, ID: record.id, NAME: record.name, OWNER: record.owner}
 
 
-def is_ours(resource: Resource) -> bool:
+def is_ours(resource: Resource | Rule) -> bool:
     """Made by a tpuctl whose labels this release understands."""
     held = resource.labels
     well_formed = re.fullmatch("[0-9a-f]+", held.get(ID, "")) and NAME in held and OWNER in held

@@ -29,14 +29,18 @@ class LogSource:
 
 
 def sources(status: Json) -> list[LogSource]:
-    ray = [] if status["cluster"]["status"] == "absent" else [LogSource("cluster", "ray")]
-    return [LogSource(group, name) for group in ("servers", "steps") for name in status[group]] + ray
+    single = [LogSource("cluster", "ray"), LogSource("gateway", "gateway")]
+    single = [source for source in single if status[source.group]["status"] != "absent"]
+    return [LogSource(group, name) for group in ("servers", "steps") for name in status[group]] + single
 
 
-def choose(vm: Vm, step: str | None) -> LogSource:
-    """A step by name. With none: the step that failed or is running, else the server."""
+def choose(vm: Vm, step: str | None, server: str | None = None) -> LogSource:
+    """A step by name. With none: the step that failed or is running, else the server, by its task's name."""
     status = vm.call("status")
-    found = sources(status)
+    found = [
+        source for source in sources(status) if source.group != "servers" or server in (None, source.name)
+    ]
+    found.sort(key=lambda source: status[source.group].get(source.name, {}).get("status") != "failed")
     if step:
         matching = [source for source in found if source.label == step]
     else:
@@ -102,10 +106,14 @@ def save(deployment: Deployment, seconds: float) -> Path | None:
 
     def fetch() -> None:
         with contextlib.suppress(TpuctlError, OSError):
-            for source in sources(vm.call("status", timeout=seconds)):
+            found = sources(vm.call("status", timeout=seconds))
+            for source in found:
+                is_only = [other.label for other in found].count(source.label) == 1
                 text = "".join(f"{line}\n" for line in read(vm, source, SAVED_LINES))
                 folder.mkdir(exist_ok=True)
-                (folder / f"{source.label}.log").write_text(text, encoding="utf-8")
+                (folder / f"{source.label if is_only else source.name}.log").write_text(
+                    text, encoding="utf-8"
+                )
 
     if deployment.record.hosts and deployment.record.hosts[0].host_key:
         fetching = threading.Thread(target=fetch, daemon=True)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tpuctl.engines.base import Engine
+from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ModelAccessError, RecipeError
 from tpuctl.lifecycle.pins import Pins
 from tpuctl.preflight import model_access
@@ -35,12 +37,21 @@ class Plan:
     facts: dict[str, ModelFacts] = field(default_factory=dict)  # by `version_of`
     access: list[Check] = field(default_factory=list)
     ray_port: int | None = 6379  # for serving on a slice. None where there is no Ray
+    in_the_file: list[str] = field(default_factory=list)  # served names that the recipe itself has
     asks_the_parser: bool = False  # before a running server is stopped
 
     @property
     def token(self) -> str | None:
         """A Hub that only the recipe names gets the user's token only if the recipe lists that too."""
         return find_token() if self.hub == hub_endpoint() or HF_TOKEN in self.recipe.secrets else None
+
+    @property
+    def engine(self) -> Engine:
+        """The one that is installed. It stays when its last model is unloaded."""
+        unloaded = [Server.model_validate(entry) for entry in self.before.unloaded] if self.before else []
+        kinds = [server.kind for server in self.recipe.serve or unloaded] or [ENGINES["vllm"]]
+        kinds += [ENGINES["vllm"]] if self.recipe.install.version else []
+        return next((kind for kind in kinds if kind.pinned_version), kinds[0])
 
     def version_of(self, server: Server) -> str:
         return f"{server.model}@{(self.pins.get(*model_pin(server)) or {}).get('commit')}"
@@ -63,7 +74,8 @@ class Plan:
 
 
 def model_pin(server: Server) -> tuple[str, list[str | None]]:
-    return f"model:{server.model}", [server.model, server.revision]
+    revision = f"@{server.revision}" if server.revision else ""  # two servers may have two of one model
+    return f"model:{server.model}{revision}", [server.model, server.revision]
 
 
 def look_up_models(
@@ -92,9 +104,12 @@ def make_plan(
     existing: Record | None,
     has_tpu: bool = False,
     vm_has_secrets: bool = False,
+    with_files: bool = True,
 ) -> Plan:
     plan = look_up_models(requested, recipe, existing, has_tpu)
-    plan.upload_digests = _upload_digests(recipe, existing)
+    plan.upload_digests = (
+        existing.upload_digests if existing and not with_files else _upload_digests(recipe, existing)
+    )
     _read_secrets(plan, existing.effective["secrets"] if existing and vm_has_secrets else [])
     # None where the Hub could not be asked: the VM may need the token then.
     needs = {

@@ -6,11 +6,10 @@ from typing import Any
 
 from tpuctl.agent.layout import MODELS, weights_folder
 from tpuctl.cloud import tpu_wire
-from tpuctl.engines.registry import ENGINES
 from tpuctl.lifecycle import acquire, defaults, host_plan, request
 from tpuctl.lifecycle.plan import Plan, model_pin
 from tpuctl.preflight import sizing
-from tpuctl.recipe import accelerators
+from tpuctl.recipe import sharing
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
 
@@ -36,15 +35,14 @@ def requests(plan: Plan, record: Record, endpoint: str) -> list[dict[str, Any]]:
 
 
 def commands(plan: Plan) -> list[list[str]]:
-    shape = accelerators.lookup(plan.recipe.tpu.type)
     lines = []
-    for server in plan.recipe.serve:
-        chosen = defaults.planned_args(plan, server)
+    for server, *_ in sharing.processes(plan.recipe.serve):
+        shape, chosen = defaults.shape_for(plan, server), defaults.planned_args(plan, server)
         if chosen is None:
             chosen = sizing.default_args(
                 server.args, None, shape.devices_per_host if shape else 1, None, shape.hosts if shape else 1
             )
-        lines.append(ENGINES[server.engine].command(server, _weights_path(plan, server), chosen))
+        lines.append(server.kind.command(server, _weights_path(plan, server), chosen))
     return lines
 
 

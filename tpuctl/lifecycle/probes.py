@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import requests
 
 from tpuctl.bench.endpoint import ANSWER_SECONDS, Http, Json
+from tpuctl.engines.base import COMPLETIONS
 from tpuctl.errors import CheckFailedError
+from tpuctl.recipe.serve import Server
 
 T = TypeVar("T")
 NAMES = ("Health", "Model list", "Completion", "Chat", "Streaming")
@@ -20,9 +22,10 @@ class NotOffered(Exception):
 
 
 class Probes:
-    def __init__(self, http: Http, model: str) -> None:
-        self._http, self._model = http, model
-        self._prompt = {"model": model, "prompt": "The capital of France is", **_SAMPLING}
+    def __init__(self, http: Http, server: Server, behind_a_gateway: bool) -> None:
+        self._behind_a_gateway = behind_a_gateway
+        self._http, self._server, self._model = http, server, server.served_name
+        self._prompt = {"model": self._model, "prompt": "The capital of France is", **_SAMPLING}
 
     def all(self) -> dict[str, Callable[[], str]]:
         """Each returns a few words on what it found."""
@@ -35,7 +38,7 @@ class Probes:
         )
 
     def _health(self) -> str:
-        self._text("/health", None)
+        self._text("/health" if self._behind_a_gateway else self._server.health or "/health", None)
         return "200"
 
     def _models(self) -> str:
@@ -45,6 +48,8 @@ class Probes:
         return self._model
 
     def _completion(self) -> str:
+        if COMPLETIONS not in self._server.kind.routes:
+            raise NotOffered(f"{self._server.engine} has no {COMPLETIONS}")
         return _some(
             _pick(self._text("/v1/completions", self._prompt), lambda reply: reply["choices"][0]["text"])
         )
@@ -58,6 +63,8 @@ class Probes:
         return _some(message.get("content") or message.get("reasoning") or message.get("reasoning_content"))
 
     def _streaming(self) -> str:
+        if not self._server.kind.streams:
+            raise NotOffered(f"{self._server.engine} does not stream")
         with requests.Session() as session:
             session.trust_env = False
             try:
@@ -69,6 +76,7 @@ class Probes:
                 )
             except requests.RequestException as error:
                 raise CheckFailedError(f"The stream broke off ({type(error).__name__}).") from None
+        self._require_the_route("/v1/completions", reply.status_code)
         lines = reply.content.decode(errors="replace").split("\n")
         *chunks, last = [
             line.removeprefix("data:").strip() for line in lines if line.startswith("data:")
@@ -84,9 +92,19 @@ class Probes:
         status, text = self._http.ask(path, body)
         if status != 200 and "chat template" in text.lower():
             raise NotOffered("the model has no chat template")
+        self._require_the_route(path, status)
         if status != 200:
             raise CheckFailedError(f"{path} answered {status}: {text[:300]}")
         return text
+
+    def _require_the_route(self, path: str, status: int) -> None:
+        """Of a server that tpuctl knows nothing about, only its health is required."""
+        if (
+            status in (404, 405, 501)
+            and path.startswith("/v1/")
+            and not self._server.kind.proofs(self._server)
+        ):
+            raise NotOffered(f"the server has no {path}")
 
 
 def _pick(text: str, part: Callable[[Any], T]) -> T:

@@ -3,10 +3,9 @@
 import json
 
 from tpuctl.agent.protocol import Json, ServerSpec, TaskState
-from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ServerError, TpuctlError
 from tpuctl.events import Step, step
-from tpuctl.lifecycle import cluster, explain, host_plan
+from tpuctl.lifecycle import cluster, explain, gateway, host_plan
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.host_plan import Results
 from tpuctl.lifecycle.logs import LogSource
@@ -14,7 +13,7 @@ from tpuctl.lifecycle.plan import Plan
 from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.recipe.loader import reload
 from tpuctl.recipe.serve import Server
-from tpuctl.state.record import ServerRecord
+from tpuctl.state.record import Record, ServerRecord
 
 _HUNG_SECONDS = 60  # without health, for a server that once had it
 _RESTARTS = 2
@@ -30,51 +29,58 @@ class Serving:
         self._cluster = cluster.Cluster(deployment, plan, fleet) if cluster.is_wanted(plan) else None
         self._deadline = deadline
         self._specs: list[ServerSpec] = []
+        self._kept: list[str] = []
 
     def converge(self, root: str, results: Results, restart: bool) -> None:
         servers = self._plan.recipe.serve
-        self._specs = [host_plan.server_spec(self._plan, server, root, results) for server in servers]
+        self._specs = host_plan.server_specs(self._plan, root, results)
         with self._deployment.edit() as record:
             record.pins, record.model_facts = self._plan.pins.current, self._plan.facts
-            verified = {server.task: server.verified_run for server in record.servers}
-            record.servers = [
-                ServerRecord(
-                    task=spec["name"],
-                    name=server.served_name,
-                    port=server.port,
-                    verified_run=verified.get(spec["name"]),
-                )
-                for server, spec in zip(servers, self._specs, strict=True)
-            ]
+            record.servers = records_of(servers, record)
         if self._cluster:
             self._cluster.converge(self._specs[0], self._deadline)
             self._specs[0]["env"] |= self._cluster.environment(0)
-        if self._start(restart):
+        started = self._start(self._specs, restart)
+        if started:
             self._deployment.note_state("starting")
+        gateway.converge(self._deployment, self._head, servers, keep=not started)
         for server, recorded in zip(servers, self._deployment.record.servers, strict=True):
-            try:
-                self._await_ready(server, recorded)
-            except ServerError as error:
-                if self._cluster:
-                    self._cluster.require_whole()  # a lost host is the better explanation
-                source = LogSource("servers", recorded.task)
-                raise explain.explained(error, self._deployment.record, self._head, source) from None
+            _note_verified(self._deployment, recorded.name, self.await_ready(server, recorded))
 
-    def _start(self, restart: bool) -> list[str]:
-        started: list[str] = self._head.call("serve", {"servers": self._specs, "restart": restart})["started"]
-        return started
+    def start_beside(self, specs: list[ServerSpec], running: list[str]) -> None:
+        """Those that are `running` are not touched, and any other is removed."""
+        self._specs, self._kept = specs, running
+        self._start(specs, restart=False)
 
-    def _await_ready(self, server: Server, recorded: ServerRecord) -> None:
+    def await_ready(self, server: Server, recorded: ServerRecord) -> str:
+        """Return the run of its process that has answered."""
         emit = self._deployment.context.emit
-        with step(emit, "Server") as line:
-            run = self._await_health(recorded, line)
-            line.outcome = server.served_name
-            line.changed = run != recorded.verified_run
-        if line.changed:
-            with step(emit, "First completion") as line:
-                # With --enforce-eager, the first request is the one that compiles.
-                seconds = max(self._deadline - self._clock.monotonic(), 60)
-                line.outcome = _prove(self._deployment, self._head, server, recorded.task, run, seconds)
+        named = f" {server.served_name}" if len(self._plan.recipe.serve) > 1 else ""
+        try:
+            with step(emit, "Server") as line:
+                run = self._await_health(recorded, line)
+                line.outcome = server.served_name
+                line.changed = run != recorded.verified_run
+            if line.changed:
+                with step(emit, "First completion") as line:
+                    # With --enforce-eager, the first request is the one that compiles.
+                    seconds = max(self._deadline - self._clock.monotonic(), 60)
+                    line.outcome = _prove(self._head, server, recorded.task, seconds) + named
+        except ServerError as error:
+            if self._cluster:
+                self._cluster.require_whole()  # a lost host is the better explanation
+            source = LogSource("servers", recorded.task)
+            found = explain.explained(error, self._deployment.record, self._head, source)
+            found.message = f"{named}: {found.message}".lstrip() if named else found.message
+            raise found from None
+        return run
+
+    def _start(self, specs: list[ServerSpec], restart: bool) -> list[str]:
+        keep = [*self._kept, *(spec["name"] for spec in self._specs)]
+        started: list[str] = self._head.call(
+            "serve", {"servers": specs, "restart": restart, "keep": keep}, 300
+        )["started"]
+        return started
 
     def _await_health(self, recorded: ServerRecord, line: Step) -> str:
         restarts, looked = 0, 0.0
@@ -97,7 +103,7 @@ class Serving:
                 restarts += 1
                 if restarts > _RESTARTS:
                     raise ServerError("The server keeps being killed on the VM.")
-                self._start(restart=hung)
+                self._start([spec for spec in self._specs if spec["name"] == recorded.task], restart=hung)
             line.progress(state.get("detail", "starting"))
         raise explain.not_ready(state, self._plan.recipe.limits.ready)
 
@@ -113,12 +119,34 @@ def confirm_ready(deployment: Deployment, head: Vm, report: Json) -> None:
         return
     for server, recorded, state in zip(reload(record.effective).serve, record.servers, states, strict=False):
         if state["run"] != recorded.verified_run:
-            _prove(deployment, head, server, recorded.task, state["run"], 60)
+            _prove(head, server, recorded.task, 60)
+            _note_verified(deployment, recorded.name, state["run"])
     deployment.note_state("ready")
 
 
-def _prove(deployment: Deployment, head: Vm, server: Server, task: str, run: str, seconds: float) -> str:
-    for proof in ENGINES[server.engine].proofs(server):
+def records_of(servers: list[Server], before: Record) -> list[ServerRecord]:
+    verified = {server.name: server.verified_run for server in before.servers}
+    return [
+        ServerRecord(
+            task=host_plan.task_name(server),
+            name=server.served_name,
+            port=server.port,
+            verified_run=verified.get(server.served_name),
+        )
+        for server in servers
+    ]
+
+
+def _note_verified(deployment: Deployment, name: str, run: str) -> None:
+    with deployment.edit() as record:
+        next(recorded for recorded in record.servers if recorded.name == name).verified_run = run
+
+
+def _prove(head: Vm, server: Server, task: str, seconds: float) -> str:
+    if not (proofs := server.kind.proofs(server)):
+        head.call("answered", {"server": task})
+        return "not asked for: its health check is all that is known"
+    for proof in proofs:
         request = {"server": task, "path": proof.path, "body": proof.body, "timeout": seconds}
         answer = head.call("request", request, timeout=seconds + 30)
         if answer["status"] not in (404, 501):
@@ -127,10 +155,7 @@ def _prove(deployment: Deployment, head: Vm, server: Server, task: str, run: str
         raise ServerError(
             f"The server answered a first request with {answer['status']}: {answer['text'][:500]}"
         )
-    words = _first_words(answer["text"], proof.answer_key)
-    with deployment.edit() as record:
-        next(recorded for recorded in record.servers if recorded.task == task).verified_run = run
-    return words
+    return _first_words(answer["text"], proof.answer_key)
 
 
 def _first_words(text: str, key: str) -> str:

@@ -24,6 +24,11 @@ APPLIED_FIELDS = (
     "pins",
     "model_facts",
     "servers",
+    "loaded",
+    "unloaded",
+    "gateway_port",
+    "exposure",
+    "rule",
     "upload_digests",
     "booted_at",
     "ray_port",
@@ -35,6 +40,26 @@ _TITLES = {
     "setup-runtime": "Runtime setup",
     host_plan.CACHE_STEP: "Compile cache",
 }
+
+
+def fetch_weights(
+    deployment: Deployment, plan: Plan, fleet: Fleet, name: str, deadline: float
+) -> tuple[str, Results]:
+    """One step alone, whatever else has changed: any other could stop the servers."""
+    _apply(deployment, fleet, plan, host_plan.steps(plan), only=[name])
+    for _ in deployment.context.clock.polls(deadline - deployment.context.clock.monotonic(), slowest=0.25):
+        deployment.require_wanted()
+        status = fleet.head.call("status")
+        states = {name: [status["steps"][name]]} if name in status["steps"] else {}
+        _report(deployment, states, {name})
+        _raise_first_failure(deployment, fleet, states)
+        if not any(state["status"] == "running" for (state,) in states.values()):
+            break
+    if any(state["status"] != "done" for (state,) in states.values()):
+        raise InstallError("The weights did not arrive within limits.ready.", "Look with: tpuctl status")
+    results = {step: state["result"] for step, state in status["steps"].items() if state["status"] == "done"}
+    host_plan.pin_results(plan, results)
+    return status["root"], results
 
 
 def begin(deployment: Deployment, plan: Plan, fleet: Fleet) -> set[str]:
@@ -112,10 +137,13 @@ def applied(record: Record) -> Json:
     return record.model_dump(mode="json", include=set(APPLIED_FIELDS))
 
 
-def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpec]) -> set[str]:
+def _apply(
+    deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpec], only: list[str] | None = None
+) -> set[str]:
     shared = cluster.secret(fleet) if cluster.is_wanted(plan) else {}
     request = {
         "steps": steps,
+        "only": only,
         "surroundings": host_plan.surroundings(plan.recipe),
         "recipe": applied(deployment.record),
         "secret_names": [*plan.secret_names, *shared],
@@ -123,7 +151,7 @@ def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpe
     }
 
     def apply(vm: Vm) -> list[str]:
-        uploads = plan.recipe.install.files
+        uploads = plan.recipe.install.files if only is None else []
         if uploads and (folder := vm.call("uploads", {"steps": steps})["folder"]):
             for index, upload in enumerate(uploads):
                 transfer.upload(vm.connect(), Path(upload.source), f"{folder}/{index}")
@@ -134,6 +162,7 @@ def _apply(deployment: Deployment, fleet: Fleet, plan: Plan, steps: list[StepSpe
 
 
 def _report(deployment: Deployment, states: dict[str, list[TaskState]], started: set[str]) -> None:
+    weights = [name for name in states if LogSource("steps", name).label == "weights"]
     for name, hosts in states.items():
         state = min(hosts, key=lambda host: (host["status"] != "failed", host["status"] == "done"))
         status: StepStatus
@@ -149,6 +178,7 @@ def _report(deployment: Deployment, states: dict[str, list[TaskState]], started:
         if name == host_plan.FLAGS_STEP and not detail and status != "failed":  # it had nothing to ask
             continue
         title = _TITLES.get(name) or LogSource("steps", name).label.capitalize()
+        title += f" {weights.index(name) + 1}" if name in weights and len(weights) > 1 else ""
         deployment.context.emit(StepEvent(title, status, detail))
 
 

@@ -9,7 +9,7 @@ from tpuctl.clock import rfc3339
 from tpuctl.cloud.provider import Resource, ResourceState
 from tpuctl.diagnosis.reading import Diagnosis
 from tpuctl.errors import ServerError, TpuctlError, UsageError
-from tpuctl.lifecycle import cluster, down, explain, limits, tunnel
+from tpuctl.lifecycle import cluster, down, explain, gateway, limits, tunnel
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.helpers import Helper, is_in_hand
 from tpuctl.lifecycle.logs import LogSource
@@ -17,7 +17,9 @@ from tpuctl.lifecycle.serve import confirm_ready
 from tpuctl.lifecycle.up import why_not_recreate
 from tpuctl.lifecycle.vm import Fleet, Vm
 from tpuctl.preflight.prices import Prices
+from tpuctl.recipe import sharing
 from tpuctl.recipe.accelerators import hosts_of
+from tpuctl.recipe.loader import reload
 from tpuctl.ssh.agent_client import error_from
 from tpuctl.state.files import is_held
 from tpuctl.state.record import Record, State
@@ -58,6 +60,7 @@ class Summary:
     healthy: bool | None = None
     idle_seconds: int | None = None
     tunnel: str | None = None
+    exposed_url: str | None = None
     diagnosis: dict[str, Any] | None = None
     cost: dict[str, Any] | None = None
     disk: dict[str, int] | None = None
@@ -88,6 +91,7 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         owner=record.owner,
         detail=detail,
         tunnel=("connected" if link.connected else "reconnecting") if link else None,
+        exposed_url=gateway.public_url(record),
         resolved={key: pin.value for key, pin in record.pins.items()},
     )
 
@@ -250,9 +254,14 @@ def _diagnosis(record: Record, head: Vm, report: Json) -> Diagnosis | None:
     return None
 
 
+def _label(record: Record, source: LogSource) -> str:
+    names = [server.name for server in record.servers if server.task == source.name]
+    return f"server of {names[0]}" if 0 < len(names) < len(record.servers) else source.label
+
+
 def _vm_state(record: Record, report: Json, working: bool) -> tuple[State, str | None]:
     tasks = [
-        (LogSource(group, name).label, task)
+        (_label(record, LogSource(group, name)), task)
         for group in ("steps", "servers")
         for name, task in report[group].items()
     ]
@@ -265,12 +274,18 @@ def _vm_state(record: Record, report: Json, working: bool) -> tuple[State, str |
             return "failed", f"{label}: it ended without a word, as after a reboot. `tpuctl up` repairs that."
         if task["status"] == "running" and not (task.get("healthy") and task["run"] in verified):
             if _is_hung(record, task):
-                return "failed", f"server: {_HUNG}"
+                return "failed", f"{label}: {_HUNG}"
             return "starting", f"{label}: {task.get('detail') or 'running'}"
+    if record.gateway_port and report["gateway"]["status"] != "running" and not working:
+        return (
+            "failed",
+            "The gateway is not running. `tpuctl up` starts it, and `logs --step gateway` may say why.",
+        )
     servers = report["servers"].values()
     if not working and any(server["status"] == "stopped" for server in servers):
         return "stopped", "The TPU is still billing."
-    if report["steps"] and sum(server["healthy"] for server in servers) == len(record.effective["serve"]):
+    wanted = len(sharing.processes(reload(record.effective).serve)) if record.recipe else 0
+    if report["steps"] and sum(server["healthy"] for server in servers) == wanted:
         crashes = sum(server.get("crashes", 0) for server in servers)
         return (
             "ready",

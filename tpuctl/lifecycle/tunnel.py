@@ -52,8 +52,8 @@ def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState
     context, helper = deployment.context, Helper(deployment, "tunnel")
     with FileLock(deployment.folder / "tunnel-control.lock"):
         state = running(deployment)
-        wanted = (local_port or (state and state.port), remote_port(deployment))
-        if state and (state.port, state.remote_port) == wanted:
+        remote_port(deployment)
+        if state and local_port in (None, state.port):
             process = None
         else:
             # Bound here and handed over, so that nothing can take the port in between.
@@ -74,6 +74,7 @@ def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState
 
 
 def remote_port(deployment: Deployment) -> int:
+    """Until the VM has started a server. From then on the VM says where each connection goes."""
     record = deployment.record
     if not record.effective["serve"]:
         raise UsageError(f"{record.name} is a bare TPU: it has no server to tunnel to.", "Use `tpuctl ssh`.")

@@ -148,7 +148,7 @@ def _keep_the_servers(deployment: Deployment, plan: Plan, fleet: Fleet) -> None:
         record.recipe["serve"] = plan.before.recipe["serve"]
         record.effective["serve"] = plan.before.effective["serve"]
         record.pins |= {
-            key: pin for key, pin in plan.before.pins.items() if key.startswith(("model:", "args:"))
+            key: pin for key, pin in plan.before.pins.items() if key.startswith(("model:", "args:", "chips:"))
         }
     deployment.note_state(plan.before.state)
     fleet.head.call("remember", {"recipe": applied(deployment.record)})
@@ -251,6 +251,11 @@ def _adopt(deployment: Deployment, plan: Plan) -> None:
                 record.booted_at + timedelta(seconds=lifetime) if lifetime and record.booted_at else None
             )
         record.recipe, record.effective = plan.requested.to_json(), plan.recipe.to_json()
+        served = [server.served_name for server in plan.recipe.serve]
+        record.loaded = [name for name in record.loaded if name in served and name not in plan.in_the_file]
+        record.unloaded = [
+            entry for entry in record.unloaded if (entry["name"] or entry["model"]) not in served
+        ]
         record.accelerator, record.ssh_user = plan.recipe.tpu.type, plan.recipe.ssh.user
         record.pins, record.upload_digests = plan.pins.with_recorded(), plan.upload_digests
         record.model_facts |= plan.facts

@@ -40,6 +40,7 @@ def readings(deployment: Deployment, interval: float) -> Iterator[Reading]:
         while True:
             gauges = _gauges(vm, with_hbm=is_fresh) if summary.disk else {}
             now = {key: gauges.get("metrics", {}).get(name) for key, name in _METRICS.items()}
+            now["kv_cache"] = now["kv_cache"] and now["kv_cache"] / gauges["servers"]
             hbm = gauges.get("hbm") if is_fresh else hbm
             moment = gauges.get("at", 0)
             rates = [_rate(earlier[1].get(key), now[key], moment - earlier[0]) for key in ("read", "written")]

@@ -110,6 +110,8 @@ class Fit:
         ):
             found.append(f"more of the memory: --set serve.args.gpu-memory-utilization={_MOST_UTILISATION}")
         args = {name: value for name, value in self.server.args.items() if name != "tensor-parallel-size"}
+        if self.tpu.share and (more := fewest_chips(self.facts, args, self.tpu)):
+            return "Try " + "\nor ".join([*found, f"more chips: --set serve.chips={more}"])
         types = sorted(
             types_that_fit(self.facts, args),
             key=lambda t: (t.generation != self.tpu.generation, total_hbm(t)),
@@ -223,19 +225,21 @@ def _too_few_devices(args: Args, tpu: Accelerator) -> Check:
 
 
 def types_that_fit(facts: ModelFacts, args: Args) -> list[Accelerator]:
+    return [tpu for tpu in accelerators.for_serving() if _fits(facts, args, tpu)]
+
+
+def fewest_chips(facts: ModelFacts, args: Args, tpu: Accelerator) -> int | None:
+    counts = [count for count in (1, 2, 4, 8) if count <= replace(tpu, share=None).chips]
+    return next((count for count in counts if _fits(facts, args, replace(tpu, share=count))), None)
+
+
+def _fits(facts: ModelFacts, args: Args, tpu: Accelerator) -> bool:
     """With room to spare, at the context that is asked for or else the usual one."""
     context = memory.context_length(args) or sizing.usual_context(facts)
-    fitting = []
-    for tpu in accelerators.for_serving():
-        full = {
-            **sizing.default_args(args, facts, tpu.devices_per_host, tpu.family.hbm_gib, tpu.hosts),
-            **args,
-        }
-        budget = memory.budget(facts, full, tpu.family.hbm_gib)
-        enough_devices = budget.devices * memory.degree(full, "data") <= tpu.devices
-        if enough_devices and budget.needs(context) <= budget.usable_bytes * _EDGE:
-            fitting.append(tpu)
-    return fitting
+    full = {**sizing.default_args(args, facts, tpu.devices_per_host, tpu.family.hbm_gib, tpu.hosts), **args}
+    budget = memory.budget(facts, full, tpu.family.hbm_gib)
+    enough_devices = budget.devices * memory.degree(full, "data") <= tpu.devices
+    return enough_devices and budget.needs(context) <= budget.usable_bytes * _EDGE
 
 
 def total_hbm(tpu: Accelerator) -> float:

@@ -48,6 +48,8 @@ def flags_of(version: str) -> Mapping[str, str]:
 
 def review(server: Server, version: str | None) -> tuple[Server, list[Check]]:
     """The server with its flags as that vLLM takes them. `version` is None where it cannot be known."""
+    if not server.kind.is_vllm:
+        return server, []
     nearest = _nearest(version)
     sure = nearest == version and not server.launcher
     flags, checks = flags_of(nearest), []

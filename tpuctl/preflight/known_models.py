@@ -8,6 +8,7 @@ _SHAPES = {
     "meta-llama/Llama-3.1-70B-Instruct meta-llama/Llama-3.3-70B-Instruct": (70.554, 80, 64, 8, 128, 131072),
     "meta-llama/Llama-2-7b-chat-hf": (6.738, 32, 32, 32, 128, 4096),
     "Qwen/Qwen2-7B-Instruct": (7.616, 28, 28, 4, 128, 32768),
+    "Qwen/Qwen3-4B": (4.022, 36, 32, 8, 128, 40960),
     "Qwen/Qwen3-32B": (32.762, 64, 64, 8, 128, 40960),
     "mistralai/Mistral-7B-Instruct-v0.2": (7.242, 32, 32, 8, 128, 32768),
     "google/gemma-2b-it": (2.506, 18, 8, 1, 256, 8192),

@@ -46,10 +46,12 @@ _CHIPS_PER_SLICE_HOST = 4
 class Accelerator:
     generation: str
     size: int
+    share: int | None = None  # the chips that one server has of it
 
     @property
     def name(self) -> str:
-        return f"{self.generation}-{self.size}"
+        whole = f"{self.generation}-{self.size}"
+        return f"{self.share}-chip share of a {whole}" if self.share else whole
 
     @property
     def family(self) -> Family:
@@ -57,7 +59,7 @@ class Accelerator:
 
     @property
     def chips(self) -> int:
-        return self.size // self.family.units_per_chip
+        return self.share or self.size // self.family.units_per_chip
 
     @property
     def hosts(self) -> int:

@@ -17,7 +17,8 @@ class Change:
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
-    old, new = dict(_leaves(before, "")), dict(_leaves(after, ""))
+    several = any(len(recipe.get("serve", [])) > 1 for recipe in (before, after))
+    old, new = dict(_leaves(before, "", several)), dict(_leaves(after, "", several))
     return [
         Change(key, old.get(key), new.get(key))
         for key in {**old, **new}
@@ -25,12 +26,16 @@ def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
     ]
 
 
-def _leaves(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if key == "serve" and len(value) == 1:
-        value = value[0]
+def _leaves(value: Any, key: str, several: bool) -> Iterator[tuple[str, Any]]:
+    if key == "serve":
+        value = (
+            {entry["name"] or entry["model"]: entry for entry in value}
+            if several
+            else next(iter(value), None)
+        )
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _leaves(item, f"{key}.{name}" if key else name)
+            yield from _leaves(item, f"{key}.{name}" if key else name, several)
     elif value is not None and value != []:
         yield key, value
 

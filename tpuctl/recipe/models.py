@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from tpuctl.recipe import sharing
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
 from tpuctl.recipe.section import RecipeSection
@@ -131,7 +132,7 @@ class Recipe(RecipeSection):
     tpu: Tpu = Field(description="Which TPU, and where.")
     install: Install = Field(default_factory=Install, description="How vLLM gets onto the VM.")
     serve: list[Server] = Field(
-        default=[], description="The model to serve. Left out, the TPU is a bare one."
+        default=[], description="A model to serve, or a list of them. Left out, the TPU is a bare one."
     )
     env: Env = Field(default={}, description="Plain variables for the server and the set-up scripts.")
     secrets: Annotated[list[SecretName], BeforeValidator(as_list)] = Field(
@@ -146,10 +147,23 @@ class Recipe(RecipeSection):
 
     @field_validator("serve")
     @classmethod
-    def _one_server(cls, servers: list[Server]) -> list[Server]:
-        if len(servers) > 1:
-            raise ValueError("several models are not supported in this release; keep one")
-        return servers
+    def _share_the_host(cls, servers: list[Server], info: ValidationInfo) -> list[Server]:
+        tpu, install = info.data.get("tpu"), info.data.get("install")
+        for server in servers if install and install.method == "docker" and not install.image else []:
+            if server.kind.pinned_version and not server.kind.is_vllm:
+                raise ValueError(f"vLLM's image has no {server.engine}; use install.method pip, or an image")
+        return sharing.settled(servers, tpu and tpu.type)
+
+    @field_validator("limits")
+    @classmethod
+    def _idleness_can_be_seen(cls, limits: Limits, info: ValidationInfo) -> Limits:
+        for server in info.data.get("serve", []) if limits.idle else []:
+            if not server.kind.work_counters:
+                raise ValueError(
+                    "`idle` cannot hold, "
+                    f"since engine {server.engine} gives no sign of activity; use `lifetime`"
+                )
+        return limits
 
     @field_validator("limits")
     @classmethod

@@ -1,6 +1,6 @@
 """One entry of the `serve` section."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -14,10 +14,14 @@ from tpuctl.recipe.values import (
     Model,
     Operand,
     Port,
+    Text,
     Words,
     leftover_variable,
     matching,
 )
+
+if TYPE_CHECKING:
+    from tpuctl.engines.base import Engine
 
 # Flags that are fields of the recipe, since tpuctl itself must know their values.
 _ADOPTED = {
@@ -56,10 +60,32 @@ def _check_flags(args: Args) -> Args:
     return args
 
 
-class Server(RecipeSection):
-    not_built = ("chips", "command", "health")
+def engines() -> dict[str, "Engine"]:
+    from tpuctl.engines.registry import ENGINES  # which import this module
 
-    model: Model = Field(description="A Hub id or URL, or an absolute path on the VM.")
+    return ENGINES
+
+
+def _known_engine(name: str) -> str:
+    if name not in engines():
+        raise ValueError(f"{name!r} is not an engine; use {', '.join(engines())}")
+    return name
+
+
+def _list_engines(schema: dict[str, Any]) -> None:
+    schema["enum"] = list(engines())
+
+
+def _power_of_two(chips: int) -> int:
+    if chips not in (1, 2, 4, 8):
+        raise ValueError("a server takes 1, 2, 4 or 8 chips")
+    return chips
+
+
+class Server(RecipeSection):
+    model: Model = Field(
+        description="A Hub id or URL, or an absolute path on the VM. `command` may have none."
+    )
     name: Operand | None = Field(default=None, description="The served name. Default: `model`.")
     revision: Operand | None = Field(
         default=None, description="Resolved to a commit at the first `up`. Default: `main`."
@@ -68,13 +94,23 @@ class Server(RecipeSection):
         default=None,
         description="The folder for the weights. Default: the boot disk, or memory if they do not fit.",
     )
-    port: Port = Field(default=8000, description="On the VM's loopback.")
+    port: Port = Field(default=8000, description="On the VM's loopback. Further servers get the next ones.")
+    chips: Annotated[int, AfterValidator(_power_of_two)] | None = Field(
+        default=None, description="How many it has to itself. Default: all, or one among several models."
+    )
     launcher: Words = Field(
         default=[], description="The words before the model's path. Default: `vllm serve`."
     )
-    engine: Literal["vllm"] = Field(default="vllm", description="The kind of server.")
+    engine: Annotated[str, AfterValidator(_known_engine)] = Field(
+        default="vllm", description="The kind of server.", json_schema_extra=_list_engines
+    )
+    command: Text | None = Field(default=None, description="For `command`: the shell line that starts it.")
+    health: Annotated[str, matching(r"/[!-~]*", "a path, such as /health")] | None = Field(
+        default=None,
+        description="For `command`: the path that answers 200 when it is ready. Default: `/health`.",
+    )
     args: Annotated[Args, BeforeValidator(normalise_args), AfterValidator(_check_flags)] = Field(
-        default={}, description="vLLM's flags: a mapping, a list, or a pasted command line."
+        default={}, description="The server's flags: a mapping, a list, or a pasted command line."
     )
 
     @property
@@ -83,12 +119,24 @@ class Server(RecipeSection):
 
     @property
     def from_hub(self) -> bool:
-        return not self.model.startswith("/")
+        return bool(self.model) and not self.model.startswith("/")
+
+    @property
+    def kind(self) -> "Engine":
+        return engines()[self.engine]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_command_needs_no_model(cls, typed: Any) -> Any:
+        if not (isinstance(typed, dict) and typed.get("engine") == "command" and is_null(typed.get("model"))):
+            return typed
+        return {**typed, "model": "", "name": "server" if is_null(typed.get("name")) else typed["name"]}
 
     @model_validator(mode="after")
-    def _revision_needs_the_hub(self) -> "Server":
+    def _suits_its_engine(self) -> "Server":
         if self.revision and not self.from_hub:
             raise ValueError("a model given as a path has no revision; remove `revision`")
+        self.kind.require_valid(self)
         return self
 
 

@@ -118,7 +118,7 @@ def _zone(text: str) -> str:
 def _model(text: str) -> str:
     if text.startswith("gs://"):
         raise ValueError("gs:// models are not supported in this release; use a Hub id or a path on the VM")
-    if text.startswith("/"):
+    if not text or text.startswith("/"):
         return text
     url = HUB_URL.fullmatch(text.strip())
     if url and url[2] not in (None, "main"):
@@ -174,7 +174,7 @@ Name = Annotated[str, matching(NAME_PATTERN, "a name: use at most 40 of a-z, 0-9
 Project = Annotated[str, matching(r"[a-z0-9][-a-z0-9.:]*", "a project id, such as my-project-123")]
 Zone = Annotated[str, AfterValidator(_zone)]
 TpuType = Annotated[str, AfterValidator(normalise_type)]
-Model = Annotated[Text, AfterValidator(_model)]
+Model = Annotated[AnyText, AfterValidator(_model)]
 Version = Annotated[str, BeforeValidator(_without_v), matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
 # These become arguments of other programs, where a leading dash would make them options.
 Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from tpuctl.recipe import accelerators
 from tpuctl.sandbox import documents
+from tpuctl.sandbox.calls import LostReply, Refusal, refuse_if_faulty
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
+from tpuctl.sandbox.compute_api import COMPUTE_PREFIX, ComputeApi
 
 _ROUTE = re.compile(r"/(v2|v2alpha1)/projects/([^/]+)/locations/([^/]+)/(\w+)(?:/([^/:]+))?(?::(\w+))?")
 _QUOTA_ROUTE = re.compile(r"/v1/projects/[^/]+/locations/global/services/[^/]+/quotaInfos/\w+")
@@ -16,27 +18,6 @@ VM_PREFIX = "/vm/"
 _PAGE_SIZE = 50
 _SLICE_SIZES = (16, 32, 64, 128, 256)
 T = TypeVar("T")
-_STATUS_NAMES = {
-    400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED", 404: "NOT_FOUND",
-    409: "ALREADY_EXISTS", 429: "RESOURCE_EXHAUSTED", 503: "UNAVAILABLE",
-}  # fmt: skip
-_CALL_FAULTS = {
-    "expired-token": (401, "Request had invalid authentication credentials."),
-    "api-disabled": (403, "Cloud TPU API has not been used in project 1 before or it is disabled."),
-    "forbidden": (403, "Permission 'tpu.nodes.get' denied on the resource."),
-    "rate-limit": (429, "Quota exceeded for 'Maximum number of requests per minute'."),
-    "server-error": (503, "The service is currently unavailable."),
-}
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.status = status
-        self.body = {"error": {"code": status, "message": message, "status": _STATUS_NAMES[status]}}
-
-
-class LostReply(Exception):
-    """The call took effect, and its caller must not learn of it."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +37,15 @@ class Call:
 class Api:
     def __init__(self, cloud: Cloud) -> None:
         self.cloud = cloud
+        self._compute = ComputeApi(cloud)
         self._projects: dict[str, str] = {}  # by number
         self._operations: dict[str, Callable[[], Json | None]] = {}  # the outcome, once there is one
 
     def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
         if path.startswith(VM_PREFIX):
             return self._from_a_vm(method, path, query)
+        if path.startswith(COMPUTE_PREFIX):
+            return self._compute.handle(method, path.removeprefix(COMPUTE_PREFIX), query, body)
         if method == "GET" and _QUOTA_ROUTE.fullmatch(path):
             return documents.quota_info(path)
         match = _ROUTE.fullmatch(path)
@@ -83,9 +67,7 @@ class Api:
         self._projects[documents.project_number(project)] = project
         call = Call(match[1], project, match[3], match[5], query, body)
         self.cloud.advance()
-        for fault, (status, message) in _CALL_FAULTS.items():
-            if self.cloud.faults.strikes(fault, call.zone):
-                raise Refusal(status, message)
+        refuse_if_faulty(self.cloud.faults, call.zone, "Cloud TPU API", "api-disabled")
         reply = route(call)
         if route in (self._create, self._delete) and self.cloud.faults.strikes("lost-reply", call.zone):
             raise LostReply

@@ -73,6 +73,7 @@ class Cloud:
         self.pace = pace  # how much slower than its usual haste
         self.faults = Faults()
         self.resources: list[Queued] = []
+        self.firewalls: dict[str, Json] = {}  # by path
 
     def find(self, project: str, zone: str, name: str) -> Queued | None:
         return next((q for q in self.resources if (q.project, q.zone, q.id) == (project, zone, name)), None)

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tpuctl.sandbox.api import Api, Refusal
+from tpuctl.sandbox.api import Api
+from tpuctl.sandbox.calls import Refusal
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
 from tpuctl.sandbox.control import ADDRESS_FILE, ALIVE_LOCK, LEASE_LOCK
 from tpuctl.sandbox.faults import EVENTS, Fault
@@ -35,6 +36,7 @@ class Daemon:
         self._ending = False
         # After a restart of the user's machine, its TPUs are there again as if they had rebooted.
         self._cloud.resources = [Queued(**queued) for queued in self._saved.get("resources", [])]
+        self._cloud.firewalls = dict(self._saved.get("firewalls", {}))
         for queued in self._cloud.resources:
             self._cloud.reboot(queued)
 
@@ -68,6 +70,7 @@ class Daemon:
             for queued in self._cloud.resources:
                 self._machines.destroy(queued)
             self._cloud.resources.clear()
+            self._cloud.firewalls.clear()
         elif action == "fault":
             faults.active.append(Fault(**body))
         elif action == "clear":
@@ -80,6 +83,7 @@ class Daemon:
             raise Refusal(404, f"The sandbox has no action {action}.")
         return {
             "ending": self._ending,
+            "firewalls": list(self._cloud.firewalls.values()),
             "faults": [asdict(fault) for fault in faults.active],
             "resources": [{"id": q.id, "zone": q.zone, "state": q.state} for q in self._cloud.resources],
         }
@@ -96,7 +100,10 @@ class Daemon:
                 self._machines.drop_connections(queued)
 
     def _save(self) -> None:
-        current = {"resources": [asdict(queued) for queued in self._cloud.resources]}
+        current = {
+            "resources": [asdict(queued) for queued in self._cloud.resources],
+            "firewalls": dict(self._cloud.firewalls),
+        }
         if current != self._saved:
             write_atomically(self._saved_file, json.dumps(current).encode())
             self._saved = current

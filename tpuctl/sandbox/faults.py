@@ -13,6 +13,8 @@ FAULTS = {
     "lost-reply": "creates and deletes take effect, but their replies are lost",
     "expired-token": "calls are answered with 401",
     "api-disabled": "the TPU API is off in the project",
+    "compute-disabled": "the Compute Engine API is off in the project",
+    "firewall-forbidden": "calls about firewall rules are answered with 403",
     "forbidden": "calls are answered with 403",
     "vm-forbidden": "the VM's service account may not delete its TPU",
     "unreachable": "the zone is missing from listings",

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tpuctl.sandbox.api import VM_PREFIX, LostReply, Refusal
+from tpuctl.sandbox.api import VM_PREFIX
+from tpuctl.sandbox.calls import LostReply, Refusal
 from tpuctl.sandbox.cloud import Json
 
 Handle = Callable[[str, str, Mapping[str, str], Json], Json]

@@ -5,6 +5,7 @@ import re
 import socket
 import sys
 
+from tpuctl.recipe import sharing
 from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
@@ -13,6 +14,7 @@ from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_STOOD_IN_FOR = ("vllm", "tpu-inference-server")
 _REQUESTS, _INPUT_TOKENS, _OUTPUT_TOKENS = 8, 64, 16
 # With these, a recipe could run its own code, write outside the sandbox, or divert the user's token.
 _POTENT = re.compile(
@@ -27,7 +29,7 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
     install = recipe.install
     swaps = [
         f"TPU: a folder and processes on this machine stand in for {recipe.tpu.type}",
-        f"install: {install.method} is skipped, and a small CPU server stands in for vLLM",
+        f"install: {install.method} is skipped, and a small CPU server stands in for the real one",
     ]
     swaps += [f"model: {MODEL} answers under the name {server.served_name}" for server in recipe.serve]
     if recipe.serve and hosts_of(recipe.tpu.type) > 1:
@@ -40,6 +42,7 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         "install.setup": install.setup.host or install.setup.runtime,
         "install.files": install.files,
         "serve.launcher": any(server.launcher for server in recipe.serve),
+        "serve.command": any(server.command for server in recipe.serve),
         **{f"env.{name}": True for name in recipe.env if _POTENT.fullmatch(name)},
     }
     if named := [field for field, used in held_back.items() if used]:
@@ -58,13 +61,15 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         swaps.append(f"dropped: {', '.join(unused)}")
 
     kept = {"setup": install.setup, "files": install.files} if run_commands else {}
-    ports = [server["port"] for server in existing.effective["serve"]] if existing else []
-    ports += [_free_port() for _ in recipe.serve[len(ports) :]]
+    had = {entry["name"]: entry["port"] for entry in existing.effective["serve"]} if existing else {}
+    ports: dict[str, int] = {}
+    for group in sharing.processes(recipe.serve):
+        names = [server.served_name for server in group]
+        port = next((had[name] for name in names if name in had and had[name] not in ports.values()), None)
+        ports |= dict.fromkeys(names, port or free_port())
     swapped = {
         "install": Install(method="none", check_devices=False).model_copy(update=kept),
-        "serve": [
-            _server(server, port, run_commands) for server, port in zip(recipe.serve, ports, strict=False)
-        ],
+        "serve": [_server(server, ports[server.served_name], run_commands) for server in recipe.serve],
         "cache": Cache(),
         "bench": bench,
         "env": {
@@ -76,7 +81,7 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
 
 def ray_port(existing: Record | None) -> int | None:
     """None where the sandbox has no Ray. A deployment keeps its port."""
-    return (existing and existing.ray_port) or _free_port() if _has_ray() else None
+    return (existing and existing.ray_port) or free_port() if _has_ray() else None
 
 
 def _has_ray() -> bool:
@@ -97,6 +102,17 @@ def _small(bench: Bench) -> Bench:
 def _server(server: Server, port: int, run_commands: bool) -> Server:
     # The VM's loopback is this machine's, so the recipe's port would collide with the tunnel's.
     launcher = server.launcher if run_commands else []
+    if server.command and run_commands:  # it may not heed $PORT
+        return server.model_copy(
+            update={
+                "model": server.model and MODEL,
+                "name": server.served_name,
+                "revision": None,
+                "download_dir": None,
+            }
+        )
+    if server.engine not in _STOOD_IN_FOR:
+        server = server.model_copy(update={"engine": "vllm", "command": None, "health": None, "args": {}})
     return server.model_copy(
         update={
             "model": MODEL,
@@ -109,7 +125,7 @@ def _server(server: Server, port: int, run_commands: bool) -> Server:
     )
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port: int = probe.getsockname()[1]
         return port

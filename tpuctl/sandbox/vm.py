@@ -56,6 +56,7 @@ class VmFolder:
             "python3": f'exec {python} "$@"',
             "vllm": f'[ "$1" = bench ] && exec {python} -P -m tpuctl.sandbox.bench_command "$@"\n'
             f'exec {python} -P -m tpuctl.sandbox.model_server "$@"',
+            "tpu-server": f'exec {python} -P -m tpuctl.sandbox.tpu_server "$@"',
             "ray": f'ln -sfn "$TMPDIR" "$RAY_TMPDIR"\nexec {python} -P -m tpuctl.sandbox.ray_command "$@"',
             "sudo": 'echo "sudo: the sandbox is your own machine, and has no sudo" >&2; exit 1',
         }

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +39,7 @@ class Answer:
     streamed: bytes  # what has come after the reply so far
 
 
-def package(entry: str, modules: Iterable[str]) -> bytes:
+def package(entry: str, modules: Iterable[str], more: Mapping[str, str] | None = None) -> bytes:
     """Modules of the agent as a zip that Python can run. The same sources give the same bytes."""
     sources = {
         f"tpuctl_agent/{module}.py": (_SOURCES / f"{module}.py").read_text("utf-8") for module in modules
@@ -47,14 +47,16 @@ def package(entry: str, modules: Iterable[str]) -> bytes:
     sources["__main__.py"] = f"from tpuctl_agent.{entry} import main\nmain()\n"
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as zipped:
-        for name, source in sources.items():
+        for name, source in {**sources, **(more or {})}.items():
             zipped.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
     return data.getvalue()
 
 
 @functools.cache
 def archive() -> bytes:
-    return package("main", sorted(source.stem for source in _SOURCES.glob("*.py")))
+    sources = sorted(_SOURCES.with_name("gateway").glob("*.py"))
+    gateway = {f"tpuctl_gateway/{source.name}": source.read_text("utf-8") for source in sources}
+    return package("main", sorted(source.stem for source in _SOURCES.glob("*.py")), gateway)
 
 
 def error_from(failure: Failure) -> TpuctlError:

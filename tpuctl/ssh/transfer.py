@@ -5,7 +5,7 @@ import io
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import paramiko
@@ -44,7 +44,7 @@ def download(connection: Connection, remote: str, local: Path) -> int:
         return _download(sftp, remote, local)
 
 
-def fetch(connection: Connection, remote: str, local: Path) -> int:
+def fetch(connection: Connection, remote: str, local: Path, on_skip: Callable[[str], None]) -> int:
     """To exactly that path, over what is there. Return the number of files, which is 0 if there is none."""
     with _session(connection, f"{remote} to {local}") as sftp:
         try:
@@ -53,7 +53,7 @@ def fetch(connection: Connection, remote: str, local: Path) -> int:
         except FileNotFoundError:
             return 0
         local.parent.mkdir(parents=True, exist_ok=True)
-        return _download(sftp, remote, local)
+        return _download(sftp, remote, local, on_skip)
 
 
 @contextlib.contextmanager
@@ -91,12 +91,22 @@ def _upload(sftp: paramiko.SFTPClient, local: Path, remote: str) -> int:
     return 1
 
 
-def _download(sftp: paramiko.SFTPClient, remote: str, local: Path) -> int:
-    mode = sftp.stat(remote).st_mode or 0
+def _download(
+    sftp: paramiko.SFTPClient, remote: str, local: Path, on_skip: Callable[[str], None] | None = None
+) -> int:
+    try:
+        mode = sftp.stat(remote).st_mode or 0
+    except FileNotFoundError:
+        if not on_skip:
+            raise
+        mode = 0
+    if on_skip and not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        on_skip(f"{local} is left out: on the VM it is a link to nothing, or not a file.")
+        return 0
     if stat.S_ISDIR(mode):
         local.mkdir(exist_ok=True)
         names = [name for name in sftp.listdir(remote) if "/" not in name and name not in (".", "..")]
-        return sum(_download(sftp, f"{remote}/{name}", local / name) for name in names)
+        return sum(_download(sftp, f"{remote}/{name}", local / name, on_skip) for name in names)
     draft = local.with_name(f".{local.name}.part")  # a broken copy must not replace a good file
     try:
         sftp.get(remote, str(draft), max_concurrent_prefetch_requests=256)

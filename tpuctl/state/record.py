@@ -67,6 +67,26 @@ class ServerRecord(Stored):
     verified_run: str | None = None  # the run of the server that has given a real completion
 
 
+class RuleRecord(Stored):
+    """A firewall rule. It is on disk before the request that creates it is sent."""
+
+    project: str
+    name: str
+    unanswered_since: datetime | None = None  # of a create with no known outcome
+
+
+class Exposure(Stored):
+    """How other machines are served. It holds nothing secret."""
+
+    allow: list[str]
+    port: int
+    key_hashes: list[str]
+    certificate: str | None = None  # a generated one, as PEM
+    own_files: list[str] = []  # or the paths of the user's certificate and its key
+    address: str = ""  # of the VM
+    bind: str = ""
+
+
 class Pin(Stored):
     """A resolved default, kept for as long as the part of the recipe that it came from."""
 
@@ -101,6 +121,11 @@ class Record(Stored):
     resources: list[Attempt] = []
     hosts: list[HostRecord] = []
     servers: list[ServerRecord] = []
+    loaded: list[str] = []  # served names of those in the recipe that `models load` added
+    unloaded: list[dict[str, Any]] = []  # entries that `models unload` took out of it
+    gateway_port: int | None = None
+    exposure: Exposure | None = None
+    rule: RuleRecord | None = None
     pins: dict[str, Pin] = {}
     model_facts: dict[str, ModelFacts] = {}  # by model and commit
     upload_digests: list[str] = []

@@ -33,6 +33,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         METRICS["generation_tokens_total"] += 1
+        while "wait_for" in request and not os.path.exists(request["wait_for"]):
+            open(request["wait_for"] + ".waiting", "w").close()
+            time.sleep(0.05)
         if "--fail-requests" in sys.argv:
             self.answer(500, "the engine is unwell")
         elif self.path == "/v1/chat/completions":

@@ -1,0 +1,160 @@
+import contextlib
+import json
+
+import pytest
+import requests
+
+from tests.support.gateway import KEY, GatewayUnderTest
+from tests.support.tools import eventually
+from tpuctl.gateway import limits
+
+CHAT = "/v1/chat/completions"
+OTHER_ROUTES = [
+    "/", "/invocations", "/metrics", "/docs", "/openapi.json", "/tokenize", "/models/load", "/models/unload",
+    "/v1/load_lora_adapter", "/tpuctl/reload", "/v1/completions/%2e%2e/load_lora_adapter", "//v1/completions",
+]  # fmt: skip
+
+
+@pytest.fixture
+def gateway(tmp_path):
+    with contextlib.closing(GatewayUnderTest(tmp_path)) as gateway:
+        yield gateway
+
+
+def head(length, more=""):
+    start = f"POST {CHAT} HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {KEY}\r\n"
+    return f"{start}{more}Content-Length: {length}\r\n\r\n".encode()
+
+
+def until_closed(client):
+    received = b""
+    with contextlib.suppress(ConnectionError):
+        while data := client.recv(1 << 16):
+            received += data
+    return received
+
+
+@pytest.mark.parametrize("side", ["private", "public"])
+def test_the_model_chooses_the_server(gateway, side):
+    ask = getattr(gateway, side)
+
+    assert {
+        name: ask("POST", CHAT, json={"model": name}).json()["port"] for name in gateway.ports
+    } == gateway.ports
+    assert [model["id"] for model in ask("GET", "/v1/models").json()["data"]] == ["a", "org/b"]
+    assert ask("GET", "/v1/models/org/b").json()["id"] == "org/b"
+    unknown = ask("POST", CHAT, json={"model": "c"})
+    assert (unknown.status_code, unknown.json()["error"]["code"]) == (404, "model_not_found")
+    assert {ask("POST", CHAT, data=body).status_code for body in ("{}", "[]", "{", "[" * 10**5)} == {400}
+
+
+@pytest.mark.parametrize("side", ["private", "public"])
+def test_a_stream_is_not_held_back_and_hanging_up_cancels_it(gateway, side):
+    reply = getattr(gateway, side)("POST", CHAT, json={"model": "a", "stream": True}, stream=True)
+    lines = reply.iter_lines(chunk_size=None)
+
+    assert next(lines) == b"first"
+    assert gateway.configure()["running"] == {"a": 1}
+    lines.close()
+    reply.close()
+    assert gateway.cancelled.wait(60)
+    eventually(lambda: gateway.configure()["running"] == {"a": 0})
+
+
+def test_a_stream_outlives_its_route_and_its_key(gateway):
+    lines = gateway.public("POST", CHAT, json={"model": "a", "stream": True}, stream=True).iter_lines(None)
+    next(lines)
+    del gateway.ports["a"]
+    gateway.configure(keys=["new"])
+
+    assert gateway.public("POST", CHAT, json={"model": "a"}).status_code == 401
+    assert gateway.public("POST", CHAT, key="new", json={"model": "a"}).status_code == 404
+    gateway.may_end.set()
+    assert list(lines) == [b"last"]
+
+
+def test_a_server_that_fails_does_not_look_well(gateway):
+    lines = gateway.private(
+        "POST", CHAT, json={"model": "a", "stream": 1, "crash": 1}, stream=True
+    ).iter_lines(None)
+    next(lines)
+    gateway.may_end.set()
+    with pytest.raises(requests.exceptions.ChunkedEncodingError):
+        next(lines)
+    assert gateway.private("GET", "/health").status_code == 200
+
+    gateway.ports["a"] = 1
+    gateway.configure()
+    assert gateway.private("POST", CHAT, json={"model": "a"}).status_code == 503
+    assert gateway.private("GET", "/health").status_code == 503
+
+
+def test_metrics_are_joined(gateway):
+    first, *samples = gateway.private("GET", "/metrics").text.splitlines()
+
+    assert (first, set(samples)) == (
+        "# TYPE vllm:x gauge",
+        {f'vllm:x{{m="{port}"}} 1' for port in gateway.ports.values()},
+    )
+
+
+def test_every_route_needs_the_key_and_only_inference_passes(gateway):
+    for path in [*OTHER_ROUTES, "/health", "/v1/models", CHAT]:
+        for method, key in (("GET", None), ("POST", None), ("OPTIONS", None), ("POST", "wrong")):
+            assert gateway.public(method, path, key, json={"model": "a"}).status_code == 401
+    for path in OTHER_ROUTES:
+        assert {
+            gateway.public(method, path, json={"model": "a"}).status_code for method in ("GET", "POST")
+        } == {404}
+
+    assert gateway.seen == []
+
+
+def test_the_server_gets_its_own_key_and_no_query(gateway):
+    gateway.configure(server_key="inner")
+    gateway.public("POST", f"{CHAT}?x=1", None, {"X-Api-Key": KEY}, json={"model": "a"})
+
+    ((path, headers),) = gateway.seen
+    assert (path, headers["Authorization"], KEY in str(headers)) == (CHAT, "Bearer inner", False)
+    assert gateway.private("GET", "/v1/models").status_code == 401
+
+
+def test_sizes_are_limited(gateway):
+    many = {f"X-{number}": "1" for number in range(limits.HEADERS)}
+    chunks = (bytes(1 << 20) for _ in range(17))
+
+    assert gateway.public("GET", "/health", headers={"X": "x" * 9000}).status_code == 400
+    assert gateway.public("GET", "/health", headers=many).status_code == 400
+    assert gateway.public("POST", CHAT, data=chunks).status_code == 413
+    with gateway.connect() as client:
+        client.sendall(head(limits.BODY_BYTES + 1, "Expect: 100-continue\r\n"))
+        assert client.recv(12) == b"HTTP/1.1 413"
+
+
+FLOOD = json.dumps({"model": "a", "stream": True, "flood": 1 << 20}).encode()
+
+
+@pytest.mark.parametrize(
+    ("limit", "sent"),
+    [
+        ("HEAD_SECONDS", b"GET /health HTTP/1.1\r\nHo"),
+        ("BODY_SECONDS", head(10) + b"{"),
+        ("IDLE_SECONDS", head(2) + b"{}GET /he"),
+        ("READ_SECONDS", head(len(FLOOD)) + FLOOD),
+    ],
+)
+def test_a_slow_client_is_dropped(gateway, monkeypatch, limit, sent):
+    for name in ("HEAD_SECONDS", "BODY_SECONDS", "IDLE_SECONDS", "READ_SECONDS"):
+        monkeypatch.setattr(limits, name, 1 if name == limit else 1000)
+    with gateway.connect() as client:
+        client.sendall(sent)
+        assert limit != "READ_SECONDS" or gateway.cancelled.wait(60)
+        assert b"last" not in until_closed(client)
+
+
+def test_idle_strangers_make_room_for_a_client(gateway, monkeypatch):
+    monkeypatch.setattr(limits, "CONNECTIONS", 3)
+    strangers = [gateway.connect() for _ in range(3)]
+
+    assert gateway.public("GET", "/health").status_code == 200
+    assert until_closed(strangers[0]) == b""

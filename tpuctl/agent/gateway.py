@@ -1,0 +1,103 @@
+"""Running the gateway, and telling it what to serve. It is the one part that needs a library."""
+
+import contextlib
+import http.client
+import json
+import os
+import random
+import socket
+import sys
+import time
+
+from . import secrets
+from .layout import Layout, read_json, write_json, write_private
+from .machine import allow_many_files, succeeds
+from .protocol import AgentError, Json
+from .tasks import Task
+from .worker import Worker, describe_exit
+
+_AIOHTTP = "aiohttp==3.14.5"
+_HAS_AIOHTTP = "import aiohttp; assert (3, 13) <= tuple(map(int, aiohttp.__version__.split('.')[:2])) < (4,)"
+_START_SECONDS = 600
+_STEADY_SECONDS = 5
+
+
+def task_of(layout: Layout) -> Task:
+    return Task(layout, "gateway", "gateway")
+
+
+def exposure(layout: Layout, request: Json) -> Json:
+    """The VM's word counts, since another machine may have changed the key. Empty on a new VM."""
+    return dict(read_json(layout.root / "exposure.json", {}))
+
+
+def ensure(layout: Layout, request: Json) -> Json:
+    """The reply has its `port`, or None if there is no gateway, and the requests `running` for each model."""
+    task, models = task_of(layout), request["models"]
+    if request.get("tls"):
+        write_private(layout.root / "tls.pem", request["tls"])
+    if "exposure" in request:
+        write_json(layout.root / "exposure.json", {"exposure": request["exposure"]})
+    public = exposure(layout, request).get("exposure")
+    ports = {model["port"] for model in models.values()}
+    if not public:
+        (layout.root / "tls.pem").unlink(missing_ok=True)
+    # One that is no longer needed stays for as long as streams may be passing through it.
+    if not (public or len(ports) > 1 or (request["keep"] and task.alive())):
+        write_json(layout.front, next(iter(ports), None))
+        if task.folder.exists():
+            task.stop()
+        return {"port": None, "running": {}}
+    config = {
+        "models": models,
+        "server_key": secrets.load(layout).get("VLLM_API_KEY"),
+        "public": public and {**public, "tls": str(layout.root / "tls.pem")},
+    }
+    write_json(layout.root / "gateway.json", config)
+    if task.state()["status"] != "running":
+        task.start({"port": _free_port()}, "")
+    reply = _reload(task)
+    write_json(layout.front, task.spec()["port"])
+    return {"port": task.spec()["port"], "running": reply["running"]}
+
+
+def supervise(worker: Worker) -> Json:
+    from .environment import tool
+
+    paths = [os.path.abspath(sys.argv[0]), os.environ.get("PYTHONPATH", "")]
+    if not succeeds([sys.executable, "-c", _HAS_AIOHTTP]):
+        paths.insert(0, str(tool(worker, _AIOHTTP)))
+    allow_many_files()
+    argv = [sys.executable, "-m", "tpuctl_gateway", str(worker.layout.root / "gateway.json")]
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "PYTHONUNBUFFERED": "1"}
+    stumbles = 0
+    while stumbles < 3:
+        worker.progress("")
+        started = time.monotonic()
+        status = worker.run([*argv, str(worker.task.spec()["port"])], env, cwd=worker.task.folder)
+        stumbles = stumbles + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
+        time.sleep(0.5)
+    raise AgentError(f"The gateway {describe_exit(status)}.", kind="server")
+
+
+def _reload(task: Task) -> Json:
+    deadline = time.monotonic() + _START_SECONDS
+    while (state := task.state())["status"] == "running" and time.monotonic() < deadline:
+        connection = http.client.HTTPConnection("127.0.0.1", task.spec()["port"], timeout=30)
+        with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+            connection.request("POST", "/tpuctl/reload")
+            reply: Json = json.load(connection.getresponse())
+            if reply["problem"]:
+                raise AgentError(reply["problem"], "Choose another with --port.", kind="server")
+            return reply
+        time.sleep(0.05)
+    reason = state["error"]["message"] if "error" in state else "The gateway does not answer."
+    raise AgentError(reason, "Look with: tpuctl logs --step gateway", kind="server")
+
+
+def _free_port() -> int:
+    """Below those that the kernel hands out, so that it is still free after a crash."""
+    for port in random.sample(range(30000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AgentError("The VM has no free port for the gateway.", kind="server")

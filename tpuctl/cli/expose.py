@@ -1,0 +1,71 @@
+"""`expose`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tpuctl.cli import options
+from tpuctl.cli.session import session
+from tpuctl.cli.text import table
+from tpuctl.errors import UsageError
+
+
+def expose(
+    name: options.Name = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="CIDR", help="Who may reach it. Required the first time.")
+    ] = None,
+    world: Annotated[bool, typer.Option("--allow-world", help="Accept a range such as 0.0.0.0/0.")] = False,
+    port: Annotated[int | None, typer.Option(min=1024, max=65535, help="Default: 8443.")] = None,
+    cert: Annotated[Path | None, typer.Option(help="Your own certificate chain, as PEM.")] = None,
+    key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
+    rotate: Annotated[bool, typer.Option("--rotate-key", help="Replace the API key.")] = False,
+    stop: Annotated[bool, typer.Option("--stop", help="Close it, and delete the firewall rule.")] = False,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Serve other machines, over TLS and behind an API key, which is shown once."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import expose as lifecycle
+        from tpuctl.lifecycle import gateway
+        from tpuctl.lifecycle.status import summarise
+
+        if stop and (allow or world or port or cert or key or rotate):
+            raise UsageError("--stop takes no other option.")
+        if bool(cert) != bool(key):
+            raise UsageError("--cert and --key go together.", "With neither, a certificate is generated.")
+        ranges = lifecycle.read_ranges(allow or [], world)
+        deployment = run.deployment(name)
+        if stop:
+            was_open = lifecycle.stop(deployment)
+            run.context.say(f"{deployment.record.name} {'is no longer' if was_open else 'was not'} exposed.")
+            run.result(summarise(deployment).to_json(), None)
+            return
+        default_port = lifecycle.DEFAULT_PORT
+        if deployment.record.sandbox:
+            from tpuctl.sandbox.overlay import free_port
+
+            default_port = free_port()
+            run.context.say("In the sandbox it listens on loopback, and the firewall rule has no effect.")
+        own_files = [str(path.expanduser().absolute()) for path in (cert, key) if path]
+        api_key = lifecycle.expose(
+            deployment, lifecycle.Wanted(ranges, port, own_files, rotate, default_port)
+        )
+        summary, exposure = summarise(deployment), deployment.record.exposure
+        assert exposure
+        certificate = str(gateway.certificate_file(deployment)) if exposure.certificate else None
+        if api_key:
+            run.context.say("The key is shown only now. `tpuctl expose --rotate-key` replaces it.")
+        if certificate:
+            run.context.say("Clients must trust the certificate, as with curl's --cacert or SSL_CERT_FILE.")
+        rows = {
+            "url": summary.exposed_url,
+            "api key": api_key or "as before",
+            "certificate": certificate or "your own",
+            "allowed": ", ".join(exposure.allow),
+        }
+        run.result(
+            {**summary.to_json(), "api_key": api_key, "certificate": certificate, "allow": exposure.allow},
+            table([[label, str(value)] for label, value in rows.items()]),
+        )

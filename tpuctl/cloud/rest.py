@@ -1,0 +1,74 @@
+"""Google's other APIs, as plain JSON. Their client libraries take seconds to import."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from google.auth.credentials import Credentials
+from google.auth.transport.requests import AuthorizedSession
+
+from tpuctl.clock import Clock
+from tpuctl.cloud import calls, gcloud_config
+from tpuctl.cloud.provider import ApiDisabledError, NoEndpointError
+from tpuctl.errors import CloudUnavailableError
+
+Json = dict[str, Any]
+_PATHS = {"compute": "/compute/v1", "storage": "/storage/v1"}  # as gcloud's overrides have them
+
+
+def base_url(api: str, tpu_endpoint: str, serves_all: bool) -> str:
+    """`serves_all`: the TPU endpoint answers for the other APIs too."""
+    if api == "tpu" or serves_all:
+        return tpu_endpoint + _PATHS.get(api, "")
+    if override := gcloud_config.setting("api_endpoint_overrides", api):
+        return override.rstrip("/")
+    if tpu_endpoint != gcloud_config.GOOGLE_TPU_ENDPOINT:  # its credentials may not be Google's
+        raise NoEndpointError(
+            f"The TPU API has another endpoint, and the {api} API has none set.",
+            f"Set CLOUDSDK_API_ENDPOINT_OVERRIDES_{api.upper()}.",
+        )
+    return f"https://{api}.googleapis.com{_PATHS.get(api, '')}"
+
+
+class Rest:
+    def __init__(
+        self, project: str, tpu_endpoint: str, credentials: Credentials, clock: Clock, serves_all: bool
+    ) -> None:
+        self.project, self.clock = project, clock
+        self.session = AuthorizedSession(credentials)
+        self._tpu_endpoint, self._serves_all = tpu_endpoint, serves_all
+
+    def url(self, api: str, path: str) -> str:
+        return f"{base_url(api, self._tpu_endpoint, self._serves_all)}/{path}"
+
+    def once(
+        self, api: str, method: str, path: str, seconds: float = calls.DEADLINE_SECONDS, **how: Any
+    ) -> Json:
+        url = self.url(api, path)
+
+        def call() -> Json:
+            reply = self.session.request(method, url, timeout=seconds, **how)
+            reply.raise_for_status()
+            try:
+                return dict(reply.json())
+            except (ValueError, TypeError):
+                raise CloudUnavailableError(
+                    f"{urlsplit(url).netloc} answered with something that is not JSON.",
+                    "A proxy or a captive portal may be in the way.",
+                ) from None
+
+        try:
+            return calls.once(call, self.project, creating=method == "POST")
+        except ApiDisabledError as error:
+            error.hint = f"Run `gcloud services enable {api}.googleapis.com --project {self.project}`."
+            raise
+
+    def call(self, api: str, method: str, path: str, **how: Any) -> Json:
+        return calls.retrying(lambda: self.once(api, method, path, **how), self.clock)
+
+    def pages(self, api: str, path: str, params: dict[str, str]) -> Iterator[Json]:
+        page = self.call(api, "GET", path, params=params)
+        yield page
+        while token := page.get("nextPageToken"):
+            page = self.call(api, "GET", path, params={**params, "pageToken": token})
+            yield page

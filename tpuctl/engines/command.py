@@ -1,0 +1,33 @@
+"""Any server, given its command, its port and its health path."""
+
+from tpuctl.engines.base import Call, Engine
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args
+
+
+class Command(Engine):
+    health_patience = 120
+
+    def command(self, server: Server, model_path: str, defaults: Args) -> list[str]:
+        return ["/bin/sh", "-c", str(server.command)]
+
+    def environment(self, server: Server, model_path: str, cache: str) -> dict[str, str]:
+        return {
+            "PYTHONUNBUFFERED": "1",
+            "HOST": "127.0.0.1",
+            "PORT": str(server.port),
+            "TPUCTL_MODEL": server.served_name,
+            "TPUCTL_MODEL_PATH": model_path,
+        }
+
+    def proofs(self, server: Server) -> list[Call]:
+        return []
+
+    def require_valid(self, server: Server) -> None:
+        if not server.command:
+            raise ValueError("`engine: command` needs `command`, the shell line that starts the server")
+        if server.args or server.launcher:
+            raise ValueError("`engine: command` has no `args` or `launcher`; write them into `command`")
+
+
+ENGINE = Command()

@@ -1,0 +1,119 @@
+"""The tpu-inference-server package: PyTorch/XLA, with every model in one process and on one device."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from tpuctl.engines.base import CHAT, Call, Engine
+from tpuctl.preflight.check import Check
+from tpuctl.preflight.memory import GIB, gib
+from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.recipe.accelerators import Accelerator
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args, render_args
+
+_CONFIG_FILE = "tpu-server.yaml"
+_TORCH = "2.9.0"  # the package declares neither of the two, and they must match
+_FLAGS = {
+    "dtype": "bfloat16|float16|float32",
+    "warmup": "True|False",
+    "mode": "single|multi",
+    "batch-size": r"[1-9]\d*",
+    "batch-timeout": r"\d*\.?\d+",
+}
+_EDGE = 0.92  # it keeps no KV cache, but every step holds the whole sequence's activations
+
+
+class TpuInferenceServer(Engine):
+    default_port = 8080
+    pinned_version = "0.1.1"
+    shares_a_process = True
+    device_library = "torch_xla"
+    health_patience = 1800  # it has one thread, and XLA compiles anew for each length of text
+    streams = False
+    routes = (CHAT, "/generate")
+    phases = (
+        ("loading weights", "Loading model: "),
+        ("warming up", "Starting warmup"),
+        ("serving", "Server ready on"),
+    )
+
+    def requirements(self, version: str | None) -> list[str]:
+        return [f"tpu-inference-server=={version}", f"torch=={_TORCH}", f"torch_xla[tpu]=={_TORCH}"]
+
+    def command(self, server: Server, model_path: str, defaults: Args) -> list[str]:
+        flags = {name: value for name, value in server.args.items() if name != "dtype" and value is not True}
+        # It ignores the host and the port in its config file, and would listen on every address.
+        return [
+            *(server.launcher or ["tpu-server", "serve"]),
+            *render_args(flags),
+            *("--config", _CONFIG_FILE, "--host", "127.0.0.1", "--port", str(server.port)),
+        ]
+
+    def environment(self, server: Server, model_path: str, cache: str) -> dict[str, str]:
+        return {"PYTHONUNBUFFERED": "1", "TPU_LOG_DIR": "disabled"}
+
+    def files(self, models: Sequence[tuple[Server, str]]) -> dict[str, str]:
+        config = {
+            "server": {"host": "127.0.0.1", "port": models[0][0].port},
+            "models": [self.load(server, path).body for server, path in models],
+        }
+        return {_CONFIG_FILE: json.dumps(config, indent=2)}
+
+    def proofs(self, server: Server) -> list[Call]:
+        asked = {"model": server.served_name, "messages": [{"role": "user", "content": "Hello"}]}
+        return [Call(CHAT, {**asked, "max_tokens": 2, "temperature": 0}, "choices")]
+
+    def load(self, server: Server, model_path: str) -> Call:
+        return Call(
+            "/models/load", {"model_id": model_path, "name": server.served_name, "dtype": _dtype(server)}
+        )
+
+    def unload(self, server: Server) -> Call:
+        return Call("/models/unload", {"name": server.served_name})
+
+    def require_valid(self, server: Server) -> None:
+        super().require_valid(server)
+        if server.chips:
+            raise ValueError("tpu-inference-server puts every model on its first chip; remove `chips`")
+        for name, value in server.args.items():
+            if name not in _FLAGS:
+                raise ValueError(f"tpu-inference-server takes no --{name}; its args are {', '.join(_FLAGS)}")
+            if not re.fullmatch(_FLAGS[name], str(value)):
+                form = "a number" if "\\d" in _FLAGS[name] else _FLAGS[name].lower().replace("|", " or ")
+                raise ValueError(f"--{name} cannot be {value}; give {form}")
+
+    def check_fit(self, models: Sequence[tuple[Server, ModelFacts | None]], tpu: Accelerator) -> list[Check]:
+        found = [
+            Check.not_made("fit", f"that {server.model} fits: its size is not known.")
+            for server, facts in models
+            if not facts
+        ]
+        sizes = {
+            server.served_name: facts.parameters * (4 if _dtype(server) == "float32" else 2)
+            for server, facts in models
+            if facts
+        }
+        total, family = sum(sizes.values()), tpu.family
+        listed = " + ".join(f"{gib(size)} for {name}" for name, size in sizes.items())
+        sums = (
+            f"{listed}, against the {family.hbm_gib:g} GiB of the one device that tpu-inference-server uses."
+        )
+        hint = "Leave a model out, or use `engine: vllm`, which can use every chip."
+        if total > family.nominal_hbm_gib * GIB:
+            found.append(Check("fit", "fail", f"The weights do not fit: {sums}", hint))
+        elif total > family.hbm_gib * GIB * _EDGE:
+            found.append(Check("fit", "warning", f"The weights may not fit: {sums}", hint))
+        elif sizes:
+            found.append(Check("fit", "pass", sums))
+        if tpu.chips > 1:
+            unused = f"{tpu.chips - 1} of {tpu.chips} chips would sit unused, and still billed."
+            found.append(Check("parallelism", "warning", unused, "Use a TPU of one chip."))
+        return found
+
+
+def _dtype(server: Server) -> str:
+    return str(server.args.get("dtype", "bfloat16"))
+
+
+ENGINE = TpuInferenceServer()

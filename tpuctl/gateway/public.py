@@ -1,0 +1,98 @@
+"""The side that other machines reach: TLS, a key on every route, and inference alone."""
+
+import asyncio
+import functools
+import hashlib
+import hmac
+import math
+import ssl
+from pathlib import Path
+
+from aiohttp import web
+
+from . import limits
+from .replies import Refusal, no_key
+from .routing import Json, Router, model_in, read_body
+
+_PASSED_ON = ("Content-Type", "Accept", "X-Request-Id", "anthropic-version")
+
+
+class PublicSide:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._deadlines = limits.Deadlines()
+        self._enforcing = asyncio.ensure_future(self._deadlines.enforce())
+        self._http = web.Server(
+            self._answer,
+            handler_cancellation=True,
+            access_log=None,
+            max_line_size=limits.HEADER_BYTES,
+            max_field_size=limits.HEADER_BYTES,
+            max_headers=limits.HEADERS,
+            auto_decompress=False,
+            lingering_time=2,
+        )
+        self._listener: asyncio.Server | None = None
+        self._listening: object = None
+        self._key_hashes: list[str] = []
+        self._server_key: str | None = None
+
+    async def configure(self, public: Json | None, server_key: str | None) -> None:
+        """Raises OSError. Requests that are under way go on, unless there is to be no public side."""
+        self._key_hashes, self._server_key = public["key_hashes"] if public else [], server_key
+        wanted = public and (public["bind"], public["port"], Path(public["tls"]).read_bytes())
+        if wanted == self._listening:
+            return
+        if self._listener:
+            self._listener.close()
+        self._listener = self._listening = None
+        if not public:
+            self._deadlines.cut_all()
+            return
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.minimum_version = ssl.TLSVersion.TLSv1_2
+        tls.load_cert_chain(public["tls"])
+        self._listener = await asyncio.get_running_loop().create_server(
+            lambda: self._deadlines.admit(self._http()),
+            public["bind"],
+            public["port"],
+            ssl=tls,
+            ssl_handshake_timeout=limits.HEAD_SECONDS,
+            backlog=limits.CONNECTIONS,
+        )
+        self._listening = wanted
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if not self._has_a_key(request):
+            response = no_key().response
+            response.force_close()
+            return response
+        try:
+            return await self._serve(request)
+        except Refusal as refusal:
+            return refusal.response
+        finally:
+            self._deadlines.allow(request.protocol, limits.IDLE_SECONDS)
+
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        router, patience = self._router, functools.partial(self._deadlines.allow, request.protocol)
+        patience(limits.BODY_SECONDS)
+        if (answer := await router.own_answer(request)) is not None:
+            return answer
+        closed = Refusal(404, "Only inference routes are served here.", "unknown_url")
+        if request.method != "POST" or not any(request.path in m["routes"] for m in router.models.values()):
+            raise closed
+        body = await read_body(request, limits.BODY_BYTES)
+        name = router.choose(model_in(body))
+        if request.path not in router.models[name]["routes"]:
+            raise closed
+        headers = {header: request.headers[header] for header in _PASSED_ON if header in request.headers}
+        headers |= {"Authorization": f"Bearer {self._server_key}"} if self._server_key else {}
+        patience(math.inf)
+        return await router.forward(request, name, request.path, headers, body, patience, limits.READ_SECONDS)
+
+    def _has_a_key(self, request: web.BaseRequest) -> bool:
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
+        given = hashlib.sha256(key.encode(errors="replace")).hexdigest()
+        return any(hmac.compare_digest(given, known) for known in self._key_hashes)

@@ -1,0 +1,20 @@
+"""Errors in OpenAI's shape."""
+
+from aiohttp import web
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        error = {"message": message, "type": kind, "param": param, "code": code}
+        self.response = web.json_response({"error": error}, status=status)
+
+
+def unknown_model(name: object) -> Refusal:
+    return Refusal(404, f"The model `{str(name)[:200]}` does not exist.", "model_not_found", "model")
+
+
+def no_key() -> Refusal:
+    refusal = Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
+    refusal.response.headers["WWW-Authenticate"] = "Bearer"
+    return refusal

@@ -1,0 +1,157 @@
+"""Passing a request to the server of the model that it names."""
+
+import asyncio
+import contextlib
+import json
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from .replies import Refusal, unknown_model
+
+Json = dict[str, Any]
+Patience = Callable[[float], None]  # how long the client may take over what it has to do next
+_OF_ONE_HOP = frozenset(
+    [
+        "connection",
+        "keep-alive",
+        "transfer-encoding",
+        "te",
+        "trailer",
+        "upgrade",
+        "expect",
+        "host",
+        "content-length",
+    ]
+)
+_HEALTH = aiohttp.ClientTimeout(total=5)
+
+
+class Router:
+    def __init__(self) -> None:
+        self.models: dict[str, Json] = {}
+        self.running: Counter[str] = Counter()
+        self._started = int(time.time())
+        self._session = aiohttp.ClientSession(
+            # uvicorn drops a connection that has been idle for five seconds.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=["Accept-Encoding", "User-Agent", "Content-Type"],
+        )
+
+    async def own_answer(self, request: web.BaseRequest) -> web.Response | None:
+        """For the routes that are about all models."""
+        if request.method not in ("GET", "HEAD"):
+            return None
+        if request.path == "/v1/models":
+            return web.json_response({"object": "list", "data": [self._card(name) for name in self.models]})
+        if request.path.startswith("/v1/models/"):
+            return web.json_response(self._card(self.choose(request.path.removeprefix("/v1/models/"))))
+        if request.path == "/health":
+            servers = {model["port"]: model for model in self.models.values()}.values()
+            return web.Response(status=200 if all(await asyncio.gather(*map(self._is_up, servers))) else 503)
+        return None
+
+    async def metrics(self) -> web.Response:
+        """Prometheus wants each family's lines together, under one head."""
+        families: dict[str, dict[str, None]] = {}
+        for port in {model["port"] for model in self.models.values()}:
+            with contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError):
+                async with self._session.get(f"http://127.0.0.1:{port}/metrics", timeout=_HEALTH) as reply:
+                    family = ""
+                    for line in (await reply.text()).splitlines() if reply.status == 200 else []:
+                        family = line.split()[2] if line.startswith(("# HELP ", "# TYPE ")) else family
+                        if not family.startswith(("python_", "process_", "http_")):  # no label tells whose
+                            families.setdefault(family, {})[line] = None
+        return web.Response(text="".join(f"{line}\n" for lines in families.values() for line in lines))
+
+    def choose(self, name: object) -> str:
+        if name is None and len({model["port"] for model in self.models.values()}) == 1:
+            return next(iter(self.models))
+        if name is None:
+            raise Refusal(400, f"Say which `model`: {', '.join(self.models)}.", "missing_model", "model")
+        if not isinstance(name, str) or name not in self.models:
+            raise unknown_model(name)
+        return name
+
+    async def forward(
+        self,
+        request: web.BaseRequest,
+        name: str,
+        target: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        patience: Patience,
+        read_seconds: float,
+    ) -> web.StreamResponse:
+        """If the client hangs up this is cancelled, which closes the server's connection too."""
+        model = self.models[name]
+        url = URL(f"http://127.0.0.1:{model['port']}{target}", encoded=True)
+        response = None
+        self.running[model["of"]] += 1
+        try:
+            async with self._session.request(
+                request.method, url, headers=_end_to_end(headers), data=body or None, allow_redirects=False
+            ) as reply:
+                response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
+                response.content_length = reply.content_length
+                await response.prepare(request)
+                while data := await reply.content.readany():
+                    patience(read_seconds)
+                    await response.write(data)
+                    patience(math.inf)
+                return response
+        except (aiohttp.ClientError, ConnectionError):
+            if response is None:
+                raise Refusal(503, f"The server of `{name}` is not answering.", "model_unavailable") from None
+            if request.transport:  # an answer that broke off must not look whole
+                request.transport.abort()
+            return response
+        finally:
+            self.running[model["of"]] -= 1
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "tpuctl"}
+        return {**card, **self.models[name]["card"]}
+
+    async def _is_up(self, model: Json) -> bool:
+        url = f"http://127.0.0.1:{model['port']}{model['health']}"
+        try:
+            async with self._session.get(url, timeout=_HEALTH) as reply:
+                return reply.status == 200
+        except asyncio.TimeoutError:
+            return bool(model["may_be_busy"])
+        except aiohttp.ClientError:
+            return False
+
+
+async def read_body(request: web.BaseRequest, most: int) -> bytes:
+    too_large = (request.content_length or 0) > most
+    if not too_large and request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    while not too_large and (data := await request.content.readany()):
+        body += data
+        too_large = len(body) > most
+    if too_large:
+        raise Refusal(413, f"The request is over {most >> 20} MiB.", "request_too_large")
+    return bytes(body)
+
+
+def model_in(body: bytes) -> object:
+    try:
+        return json.loads(body).get("model")
+    except (ValueError, AttributeError, RecursionError):
+        raise Refusal(400, "The request's body is not a JSON object.", "invalid_json") from None
+
+
+def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_HOP]

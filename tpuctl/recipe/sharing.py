@@ -1,0 +1,71 @@
+"""How the entries of `serve` share one host: its ports and its chips."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from tpuctl.recipe import accelerators
+from tpuctl.recipe.serve import Server
+
+
+def processes(servers: Sequence[Server]) -> list[list[Server]]:
+    """The models of each server process."""
+    groups: dict[tuple[str, str], list[Server]] = {}
+    for server in servers:
+        key = (server.engine, "" if server.kind.shares_a_process else server.served_name)
+        groups.setdefault(key, []).append(server)
+    return list(groups.values())
+
+
+def settled(servers: list[Server], tpu_type: str | None) -> list[Server]:
+    """With a port for each process, and a count of chips where there are several. Raises ValueError."""
+    names = Counter(
+        name for server in servers for name in (server.served_name, *server.kind.other_names(server))
+    )
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"two models are served as {repeated[0]}; give one a `name` of its own")
+    groups = processes(servers)
+    shape = accelerators.lookup(tpu_type) if tpu_type else None
+    if len(groups) > 1 and (alone := [s.engine for s in servers if s.kind.shares_a_process]):
+        raise ValueError(f"{alone[0]} takes the whole TPU, so every model must have that engine")
+    if shape and shape.hosts > 1 and any(s.chips or not s.kind.is_vllm or len(servers) > 1 for s in servers):
+        raise ValueError(f"a {shape.name} has several hosts, and serves one vLLM model on all of its chips")
+    taken = [port for group in groups if (port := _stated_port(group))]
+    if len(set(taken)) < len(taken):
+        raise ValueError("two servers have the same `port`; leave it out, and each gets its own")
+    changes: dict[str, dict[str, object]] = {}
+    for group in groups:
+        port = _stated_port(group) or next(
+            n for n in itertools.count(group[0].kind.default_port) if n not in taken
+        )
+        taken.append(port)
+        shared = _process_args(group)
+        for server in group:
+            chips = server.chips or (chips_for_its_flags(server, shape) if len(groups) > 1 else None)
+            changes[server.served_name] = {"port": port, "chips": chips, "args": {**server.args, **shared}}
+    return [server.model_copy(update=changes[server.served_name]) for server in servers]
+
+
+def _stated_port(group: list[Server]) -> int | None:
+    ports = {server.port for server in group if "port" in server.model_fields_set}
+    if len(ports) > 1:
+        raise ValueError(f"the models of {group[0].engine} share one process, and so one `port`")
+    return next(iter(ports), None)
+
+
+def _process_args(group: list[Server]) -> dict[str, object]:
+    """In a process that models share, only the dtype is a model's own."""
+    shared: dict[str, object] = {}
+    for server in group if len(group) > 1 else []:
+        for name, value in server.args.items():
+            if name != "dtype" and shared.setdefault(name, value) != value:
+                raise ValueError(f"the models of {server.engine} share one process, and so one --{name}")
+    return shared
+
+
+def chips_for_its_flags(server: Server, shape: accelerators.Accelerator | None) -> int:
+    degrees = (server.args.get(f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
+    devices = math.prod(degree for degree in degrees if isinstance(degree, int))
+    chips = math.ceil(devices / (shape.family.devices_per_chip if shape else 1))
+    return min(1 << (chips - 1).bit_length(), 8)
