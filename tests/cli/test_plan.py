@@ -46,10 +46,11 @@ def test_skip_checks_overrides_and_the_tpu_then_needs_no_override(world, no_hub)
     assert "max-model-len" in world("restart", "--set=serve.args.max-modle-len=1", code=2).err
 
 
-SPARE_CHIPS = {
-    "multi-model-v5e": ["chips"],
-    "tpu-inference-server-v5e": ["parallelism"],
-}  # as their comments say
+DOUBTS = {
+    "multi-model-v5e": ["chips"],  # one is spare
+    "tpu-inference-server-v5e": ["parallelism"],  # it uses one
+    "qwen3-tpu7x": ["quota", "cost"],  # neither is known
+}
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
@@ -60,7 +61,7 @@ def test_the_shipped_recipes_pass_without_the_hub(world, no_hub, name):
 
     assert {check for check, status in found.items() if status != "pass"} == {
         "access",
-        *SPARE_CHIPS.get(name, []),
+        *DOUBTS.get(name, []),
     }
     assert made <= set(found)
 

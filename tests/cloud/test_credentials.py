@@ -1,17 +1,22 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.cloud import TOKEN, ZONE
 from tests.support.tools import free_port, need_program
-from tpuctl.cloud import gcloud_config
+from tpuctl.cloud import calls, credentials, gcloud_config
 from tpuctl.cloud.credentials import account_of, find_login
+from tpuctl.cloud.gcloud_config import GOOGLE_TPU_ENDPOINT
+from tpuctl.cloud.google_cloud import GoogleCloud
 from tpuctl.cloud.provider import Ref
 from tpuctl.errors import CredentialsError
 
@@ -163,3 +168,45 @@ def test_a_google_machines_own_account_is_found_with_one_request(config, monkeyp
     with pytest.raises(CredentialsError, match="No Google Cloud credentials"):
         find_login()
     assert not os.listdir(gcloud_config.folder())
+
+
+def test_a_service_account_is_impersonated(google, monkeypatch):
+    asked = []
+
+    def grant(_, url, body=None, headers=None, **__):
+        if not url.endswith(":generateAccessToken"):
+            return SimpleNamespace(status=404, data=b"{}")
+        asked.append((url.partition(".com")[2], json.loads(body)["delegates"], headers["authorization"]))
+        reply = {"accessToken": TOKEN, "expireTime": "2099-01-01T00:00:00Z"}
+        return SimpleNamespace(status=200, data=json.dumps(reply).encode())
+
+    monkeypatch.setattr(
+        "google.auth.transport.requests.Request.__call__", grant
+    )  # it takes no other endpoint
+    monkeypatch.setenv("CLOUDSDK_AUTH_ACCESS_TOKEN", "mine")
+    monkeypatch.setenv("CLOUDSDK_AUTH_IMPERSONATE_SERVICE_ACCOUNT", "first@example.com,last@example.com")
+    provider = google.provider(credentials.find_login())
+
+    assert (provider.list_all().resources, provider.account()) == ([], "last@example.com")
+    accounts = "projects/-/serviceAccounts"
+    assert asked == [
+        (
+            f"/v1/{accounts}/last@example.com:generateAccessToken",
+            [f"{accounts}/first@example.com"],
+            "Bearer mine",
+        )
+    ]
+
+
+def test_both_apis_are_reached_through_https_proxy(google, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor() as pool:
+        for name in ("HTTPS_PROXY", "https_proxy"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setattr(calls, "_TRIES", 1)
+        provider = GoogleCloud("p", GOOGLE_TPU_ENDPOINT, credentials.with_token(TOKEN, None), google.clock)
+        for api in ("tpu", "compute"):
+            call = pool.submit(provider.get, Ref("us-east5-a", "a", api))
+            with proxy.accept()[0] as client:
+                assert client.recv(4096).startswith(f"CONNECT {api}.googleapis.com:443".encode())
+                client.sendall(b"HTTP/1.1 403 Forbidden\r\n\r\n")
+            assert "proxy" in call.exception().hint

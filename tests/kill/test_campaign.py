@@ -37,7 +37,7 @@ RECOVERIES = ["down", "up", "gc", "lost-state"]
 
 
 class Campaign:
-    def __init__(self, cli, hub):
+    def __init__(self, cli, hub, api):
         self.cli = cli
         self.cloud = WatchedCloud(lambda endpoint: LocalMachines(cli.folder / "cloud", endpoint), pace=0.3)
         cli.env |= {**self.cloud.environment(), "HF_ENDPOINT": hub.endpoint}
@@ -50,7 +50,7 @@ class Campaign:
             None,
         )
         self.foreign.state = "SUSPENDED"
-        self.up = ["up", cli.recipe(BARE)]
+        self.up = ["up", cli.recipe(BARE), f"--set=tpu.api={api}"]
 
     @property
     def ours(self):
@@ -84,7 +84,7 @@ class Campaign:
             self.run(*self.up)
         if scenario in ("recreate", "gc"):
             self.cloud.preempt()
-            eventually(lambda: self.ours[0].state == "SUSPENDED")
+            eventually(lambda: all(queued.state == "SUSPENDED" for queued in self.ours))
         if scenario in ("down", "gc"):
             return [scenario, "--force"]
         return [*self.up, *(FAILING if scenario == "failing-up" else [])]
@@ -103,8 +103,8 @@ class Campaign:
         self.run("down", "demo", "--force")
 
 
-def kill_and_recover(cli, hub, scenario, point):
-    campaign = Campaign(cli, hub)
+def kill_and_recover(cli, hub, api, scenario, point):
+    campaign = Campaign(cli, hub, api)
     try:
         status = campaign.run(*campaign.prepare(scenario), kill_at=point)
         campaign.recover(RECOVERIES[POINTS[scenario].index(point) % len(RECOVERIES)])
@@ -112,7 +112,8 @@ def kill_and_recover(cli, hub, scenario, point):
         assert (campaign.ours, campaign.cloud.cloud.firewalls) == ([], {})
         assert not [call for call in campaign.cloud.seen if "foreign" in call.path]
         request_ids = {
-            (call.query["queuedResourceId"], call.query["requestId"]) for call in campaign.cloud.creates
+            (call.query.get("queuedResourceId") or call.body["name"], call.query["requestId"])
+            for call in campaign.cloud.creates
         }
         assert len(request_ids) == len(dict(request_ids)), "one name was asked for by two requests"
         eventually(lambda: not cli.processes())
@@ -122,16 +123,18 @@ def kill_and_recover(cli, hub, scenario, point):
 
 
 @pytest.mark.campaign
+@pytest.mark.parametrize("api", ["tpu", "compute"])
 @pytest.mark.parametrize(
     ("scenario", "point"), [(name, point) for name, points in POINTS.items() for point in points]
 )
-def test_every_point(cli, hub, scenario, point):
-    if not kill_and_recover(cli, hub, scenario, point):
+def test_every_point(cli, hub, api, scenario, point):
+    if not kill_and_recover(cli, hub, api, scenario, point):
         pytest.skip("the command had ended before this point")
 
 
 @pytest.mark.parametrize(
-    ("scenario", "point"), [("up", 6), ("up", 8), ("race", 10), ("down", 3), ("expose", 9)]
+    ("api", "scenario", "point"),
+    [("tpu", "up", 12), ("compute", "up", 14), ("tpu", "race", 14), ("tpu", "down", 3), ("tpu", "expose", 9)],
 )
-def test_a_few_points(cli, hub, scenario, point):
-    assert kill_and_recover(cli, hub, scenario, point)
+def test_a_few_points(cli, hub, api, scenario, point):
+    assert kill_and_recover(cli, hub, api, scenario, point)

@@ -29,12 +29,12 @@ def load(cli, name, *more, **how):
 
 
 def test_loading_and_unloading_leave_the_others_alone(project, cli):
-    path = recipe(project, "a")
+    path, cli.env["MINE"] = recipe(project, "a", secrets=["MINE"]), "first"
     url = cli("up", path).out.strip()
     first = facts(url, "a")
     assert not any("tpuctl_gateway" in line for line in project.command_lines())
 
-    load(cli, "b", "--chips=2")
+    load(cli, "b", "--chips=2", env={"MINE": "second"})
     failed = load(cli, "c", "--set=args.crash=1", "--skip-checks", code=5)
     assert "the real cause" in failed.err and "c is not loaded" in failed.err
     assert "needs 2 free chips" in load(cli, "c", "--chips=2", code=2).err
@@ -44,6 +44,7 @@ def test_loading_and_unloading_leave_the_others_alone(project, cli):
         ("2,3", "8478"),
     ]
     assert second["argv"][second["argv"].index("--tensor-parallel-size") + 1] == "2"
+    assert second["env"]["MINE"] == "first"
     assert cli("status", "--json").json["state"] == "ready"
     assert cli("up", path, "--json").json["models"] == ["a", "b"]
     assert [facts(url, name)["pid"] for name in "ab"] == [first["pid"], second["pid"]]
@@ -109,6 +110,12 @@ def test_expose(project, cli, tmp_path):
     cli("restart")
     assert (status(key), status(new_key)) == (401, 200)
 
+    project.cloud.fault("firewall-forbidden")
+    lost_key, new_key = new_key, cli("expose", "--rotate-key", "--json").json["api_key"]
+    project.cloud.clear_faults()
+    cli("expose")
+    assert status(lost_key) == 401
+
     project.cloud.preempt()
     assert "It is now exposed at" in cli("up", path, "--no-tunnel").err
     assert status(new_key) == 200
@@ -120,6 +127,12 @@ def test_expose(project, cli, tmp_path):
     cli("expose", "--cert=own.crt", "--key=own.key")
     assert status(new_key, tmp_path / "own.crt") == 200
 
+    other("attach", "demo")
+    other("expose", "--rotate-key")
+    project.cloud.preempt()
+    assert "has changed its key" in cli("up", path, "--no-tunnel").err
+    assert not is_listening(port)
+    cli("expose", "--allow=10.0.0.0/8", f"--port={port}")
     cli("expose", "--stop")
     assert (is_listening(port), project.cloud.cloud.firewalls) == (False, {})
 

@@ -5,6 +5,7 @@ import contextlib
 import openai
 import psutil
 import pytest
+import requests
 
 from tests.support.project import Project, steps_of
 from tpuctl.sandbox.overlay import MODEL
@@ -22,10 +23,9 @@ def test_it_serves_gpt2_and_loads_another(cli):
         client = openai.OpenAI(base_url=cli(*up).out.strip(), api_key="none", max_retries=0)
 
         assert cli("chat", "-m", "Hello", "--max-tokens=3", "--temperature=0").out.strip()
-        log = cli("logs").out
-        assert (
-            "Using TPU device: xla:0" in log and "Warmup complete for gpt2" in log and "dtype: float32" in log
-        )
+        root = str(client.base_url).removesuffix("/v1/")
+        assert requests.get(f"{root}/health", timeout=60).json()["device"] == "xla:0"
+        assert requests.get(f"{root}/models", timeout=60).json()["models"][0]["dtype"] == "float32"
         assert {
             c.laddr.ip
             for c in psutil.net_connections()
@@ -37,7 +37,7 @@ def test_it_serves_gpt2_and_loads_another(cli):
         assert "Server" not in steps_of(cli(*up), "done")
         cli("models", "unload", "gpt2")
         assert [model.id for model in client.models.list()] == ["smol"]
-        assert cli("logs").out.count("Server Starting") == 1
+        assert cli("logs").out.count("Running on http") == 1
         cli("restart")
         assert [model.id for model in client.models.list()] == ["smol"]
         cli("down", "--force")

@@ -175,25 +175,9 @@ def test_a_token_in_the_file_is_refused_and_not_echoed(read, text, monkeypatch):
     assert "SECRET" not in caught.value.message
 
 
-@pytest.mark.parametrize(
-    "assignment",
-    [
-        "tpu.public_ip=false",
-        "tpu.disks=[d]",
-        "tpu.topology=2x2",
-        "tpu.existing=t",
-        "tpu.api=compute",
-        "serve.model=gs://b/m",
-        "ssh.key_file=k",
-        "ssh.via=iap",
-        "cache.weights=/mnt",
-        "tpu.type=tpu7x-8",
-        "secrets=[{name: A,from: B}]",
-    ],
-)
-def test_a_field_that_is_not_built_is_an_error(read, assignment):
+def test_a_field_that_is_not_built_is_an_error(read):
     with pytest.raises(RecipeError, match="this release"):
-        read(MINIMAL, assignment)
+        read(MINIMAL, "tpu.topology=2x2")
 
 
 def test_a_flag_wins_over_the_recipe_and_the_recipe_over_defaults(read):

@@ -5,7 +5,7 @@ import pytest
 from tpuctl.errors import RecipeError
 from tpuctl.lifecycle import checks
 from tpuctl.preflight import packing
-from tpuctl.recipe import loader
+from tpuctl.recipe import loader, sharing
 from tpuctl.recipe.writer import as_typed
 
 QWEN, SMALL = "Qwen/Qwen2-7B-Instruct", "Qwen/Qwen3-4B"
@@ -34,14 +34,14 @@ def test_each_process_gets_a_port_and_chips_that_last():
 
 def test_models_that_share_a_process_share_its_port_and_flags():
     recipe = load(
-        {**PACKAGE, "model": "a", "args": {"dtype": "float32"}},
+        {**PACKAGE, "model": "a", "args": {"dtype": "float32", "mode": "multi"}},
         {**PACKAGE, "model": "b", "args": "--no-warmup"},
     )
     first = recipe.serve[0]
 
     assert [server.port for server in recipe.serve] == [8080, 8080]
     assert " ".join(first.kind.command(first, "/a", {})) == (
-        "tpu-server serve --no-warmup --config tpu-server.yaml --host 127.0.0.1 --port 8080"
+        "tpu-server serve --mode multi --no-warmup --config tpu-server.yaml --host 127.0.0.1 --port 8080"
     )
     config = json.loads(first.kind.files([(server, "/w") for server in recipe.serve])["tpu-server.yaml"])
     assert [model["dtype"] for model in config["models"]] == ["float32", "bfloat16"]
@@ -83,6 +83,13 @@ def test_the_packing_is_checked(servers, said):
     assert any(
         said in check.text and "refuses" in check.text for check in checks.check_offline(load(*servers))[1]
     )
+
+
+def test_removing_an_entry_moves_no_port():
+    before = {server.served_name: server.port for server in load({"model": "a"}, {"model": "b"}).serve}
+    after = sharing.keeping_ports(load({"model": "b"}, {"model": "c"}).serve, before, [8002])
+
+    assert [server.port for server in after] == [8001, 8003]
 
 
 def test_a_block_of_chips_is_aligned_and_others_stay_put():

@@ -95,3 +95,46 @@ def test_real_gcloud_creates_describes_and_deletes(cli):
     assert requests.get(f"{started['endpoint']}/v2/projects/p/locations/-/queuedResources").status_code == 401
     cli("sandbox", "stop")
     assert cli.processes() == []
+
+
+def test_real_gcloud_creates_describes_and_deletes_an_instance(cli):
+    program = need_program("gcloud", "the Google Cloud SDK")
+    env = {**os.environ, **cli("sandbox", "start", "--json").json["env"]}
+
+    def gcloud(*args):
+        argv = [program, "compute", "instances", *args, "--zone=us-central1-c", "--quiet", "--format=json"]
+        done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout or "null")
+
+    (request,) = cli("plan", "qwen3-tpu7x", "--sandbox", "--json").json["requests"]
+    ours = request["body"]
+    image = ours["disks"][0]["initializeParams"]
+    flags = [
+        "--machine-type=tpu7x-standard-4t",
+        f"--image={image['sourceImage']}",
+        "--maintenance-policy=TERMINATE",
+    ]
+    flags += [
+        "--provisioning-model=FLEX_START",
+        "--max-run-duration=4h",
+        "--instance-termination-action=DELETE",
+    ]
+    flags += ["--reservation-affinity=none", "--scopes=cloud-platform", "--no-restart-on-failure"]
+    gcloud(
+        "create",
+        "theirs",
+        *flags,
+        f"--boot-disk-size={image['diskSizeGb']}GB",
+        "--boot-disk-type=hyperdisk-balanced",
+    )
+    theirs = gcloud("describe", "theirs")
+
+    assert theirs["status"] == "RUNNING"
+    theirs["scheduling"]["maxRunDuration"].pop("nanos", None)
+    for part in ("scheduling", "reservationAffinity", "serviceAccounts"):
+        assert theirs[part] == ours[part]
+    for key, value in image.items():
+        assert theirs["disks"][0]["initializeParams"][key].endswith(value)
+    gcloud("delete", "theirs")
+    assert cli("sandbox", "status", "--json").json["resources"] == []

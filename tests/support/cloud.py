@@ -75,7 +75,9 @@ class WatchedCloud:
     @property
     def creates(self):
         return [
-            call for call in self.seen if call.method == "POST" and call.path.endswith("/queuedResources")
+            call
+            for call in self.seen
+            if call.method == "POST" and call.path.endswith(("/queuedResources", "/instances"))
         ]
 
     def environment(self):
@@ -84,6 +86,10 @@ class WatchedCloud:
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_CLOUDQUOTAS": f"{self.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": f"{self.endpoint}/storage/v1/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{self.endpoint}/compute/v1/",
+            **{
+                f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}": f"{self.endpoint}/"
+                for api in ("OSLOGIN", "SECRETMANAGER", "CLOUDRESOURCEMANAGER")
+            },
             "CLOUDSDK_AUTH_ACCESS_TOKEN": TOKEN,
             "CLOUDSDK_CORE_ACCOUNT": ACCOUNT,
             "CLOUDSDK_CORE_PROJECT": PROJECT,

@@ -26,7 +26,12 @@ class Bench:
 
     def plan(self, *sets, existing=None):
         recipe = reload({"name": "demo", "tpu": {"type": "v6e-1", "project": PROJECT}}, Overrides(sets))
-        return make_plan(recipe, place(recipe, existing, sandbox=False), existing)
+        return make_plan(
+            recipe,
+            place(recipe, existing, sandbox=False),
+            existing,
+            read_secret=self.context.cloud(self.target).read_secret,
+        )
 
     def new(self, *sets):
         plan = self.plan(*sets)

@@ -31,6 +31,7 @@ class OpenSshMachines:
         self._rekey_limit, self._env = rekey_limit, env or {}
         self._running = {}
         self.next_port = None
+        self.disks = []  # block devices
         self.runs_startup_scripts = True
         self.folder = Path(tempfile.mkdtemp(prefix="tpuctl-vms-"))
         self.folder.chmod(0o755)
@@ -59,6 +60,16 @@ class OpenSshMachines:
             f"mount --bind {vm}/passwd /etc/passwd && mount --bind {vm}/sudoers.d /etc/sudoers.d",
             *([f"ln -s {self._docker_socket} /run/docker.sock"] if self._docker_socket else []),
             *self._expose_pythons(vm),
+            "mount -t tmpfs -o mode=755 none /mnt",
+            *(
+                ["mkdir -p /dev/disk && mount -t tmpfs none /dev/disk && mkdir /dev/disk/by-id"]
+                if self.disks
+                else []
+            ),
+            *(
+                f"ln -s {disk} /dev/disk/by-id/google-persistent-disk-{n}"
+                for n, disk in enumerate(self.disks, 1)
+            ),
             f"mount --bind {vm}/var-lib /var/lib",
             f"env -i {env} sh {vm}/startup.sh",
             f"exec {self._sshd} -D -e -f {vm}/sshd_config",

@@ -40,11 +40,12 @@ def ensure(layout: Layout, request: Json) -> Json:
         write_json(layout.root / "exposure.json", {"exposure": request["exposure"]})
     public = exposure(layout, request).get("exposure")
     ports = {model["port"] for model in models.values()}
+    write_json(layout.routes, list(models))
     if not public:
         (layout.root / "tls.pem").unlink(missing_ok=True)
     # One that is no longer needed stays for as long as streams may be passing through it.
     if not (public or len(ports) > 1 or (request["keep"] and task.alive())):
-        write_json(layout.front, next(iter(ports), None))
+        write_json(layout.front, next(iter(ports), 0))  # nothing listens on port 0
         if task.folder.exists():
             task.stop()
         return {"port": None, "running": {}}

@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import time
+from pathlib import Path
 
 from . import docker
 from .activity import totals
@@ -20,6 +21,7 @@ usage = metrics.get_chip_usage(device.get_local_chips()[0])
 print("\\n", [sum(u.memory_usage for u in usage), sum(u.total_memory for u in usage)])
 """
 _HBM_IN_LOG = re.compile(r"hbm=\[([\d., ()]+)\]Gi?B", re.IGNORECASE)
+_ESTABLISHED = "01"
 _START_OF_LOG = 2 << 20
 
 
@@ -32,9 +34,19 @@ def read(layout: Layout, request: Json) -> Json:
             pages.append(ask(task, "/metrics", None, 5)["text"])
     found: Json = {"metrics": totals("\n".join(pages), request["names"]), "at": time.time(), "hbm": None}
     found["servers"] = len(pages)
+    if request.get("server") and servers:
+        found["connections"] = _connections(servers[0].spec()["port"])
     if request["hbm"] and servers:
         found["hbm"] = _hbm_now(servers[0]) or _hbm_at_start(servers[0])
     return found
+
+
+def _connections(port: int) -> int:
+    """That clients have open to it."""
+    with contextlib.suppress(OSError):
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        return sum(row[2].endswith(f":{port:04X}") and row[3] == _ESTABLISHED for row in rows)
+    return 0
 
 
 def _hbm_now(server: Task) -> Json | None:

@@ -1,4 +1,4 @@
-"""What the VM can ask of Google by itself: its metadata, and the TPU API as its service account."""
+"""What the VM can ask of Google by itself: its metadata, and its own API as its service account."""
 
 import http.client
 import json
@@ -38,10 +38,34 @@ def opener_for(url: str) -> urllib.request.OpenerDirector:
 
 
 def api(method: str, name: str) -> tuple[int, Any]:
-    """The status and the JSON of a call to the TPU API."""
-    endpoint = os.environ.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "https://tpu.googleapis.com")
-    headers = {"Authorization": f"Bearer {token()}"}
-    return _call(method, f"{endpoint.rstrip('/')}/v2/{name}", headers)
+    """The status and the JSON of a call about a queued resource, a node or an instance."""
+    if _is_an_instance(name):
+        root = os.environ.get(
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", "https://compute.googleapis.com/compute/v1"
+        )
+    else:
+        root = (
+            os.environ.get("CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU", "https://tpu.googleapis.com").rstrip("/")
+            + "/v2"
+        )
+    return _call(method, f"{root.rstrip('/')}/{name}", {"Authorization": f"Bearer {token()}"})
+
+
+def delete(resource: str) -> tuple[int, Any]:
+    return api("DELETE", resource if _is_an_instance(resource) else f"{resource}?force=true")
+
+
+def live_metadata(resource: str) -> tuple[int, dict[str, str]]:
+    """By the API. The VM's own copy may lag."""
+    status, found = api("GET", resource.replace("/queuedResources/", "/nodes/"))
+    metadata = found.get("metadata", {})
+    if _is_an_instance(resource):
+        metadata = {item["key"]: item.get("value", "") for item in metadata.get("items", [])}
+    return status, metadata
+
+
+def _is_an_instance(name: str) -> bool:
+    return "/instances/" in name
 
 
 def account() -> str | None:

@@ -1,10 +1,11 @@
 """install.method: docker"""
 
 import re
+import shutil
 import time
 
 from . import docker
-from .environment import keep_frozen, resolver_args
+from .environment import apt_install, keep_frozen, resolver_args
 from .protocol import AgentError, Json, StepSpec
 from .runtime import Runtime
 from .worker import Worker, require_success
@@ -14,6 +15,9 @@ _TRIES = 3
 
 
 def pull(worker: Worker, step: StepSpec) -> Json:
+    if not shutil.which("docker"):  # Compute Engine's images have none
+        worker.progress("Docker")
+        apt_install(worker, "docker.io")
     named = step["params"]["image"]
     reference = step["hints"].get("digest") or named
     image = docker.inspect_image(reference) or _pull(worker, reference)

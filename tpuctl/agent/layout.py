@@ -25,6 +25,8 @@ class Layout:
         self.surroundings = self.root / "surroundings.json"
         self.recipe = self.root / "recipe.json"
         self.front = self.root / "front.json"  # the port that the tunnel leads to
+        self.routes = self.root / "routes.json"  # the names of the models that it leads to
+        self.mounts = self.root / "mounts.json"  # buckets, and memory for weights
         self.frozen = self.root / "requirements.txt"
 
     def prepare(self) -> None:
@@ -42,6 +44,10 @@ def weights_folder(repo: str, commit: str, load_format: str) -> str:
     """The JAX loader reads every .safetensors in a folder, so two formats cannot share one."""
     variant = "" if load_format == "auto" else f"-{load_format}"
     return f"{repo.replace('/', '--')}-{commit[:12]}{variant}"
+
+
+def bucket_folder(url: str) -> str:
+    return "gs--" + url.removeprefix("gs://").replace("/", "--")
 
 
 def read_json(path: Path, default: Any) -> Any:

@@ -36,6 +36,7 @@ def _status(layout: Layout, request: Json) -> Json:
         "servers": {task.name: servers.state_of(task) for task in Task.all(layout, "servers")},
         "cluster": cluster.task_of(layout).state(),
         "gateway": gateway.task_of(layout).state(),
+        "routes": read_json(layout.routes, None),
         "commands": {task.name: (task.spec() or {}).get("argv") for task in Task.all(layout, "servers")},
     }
 
@@ -54,7 +55,10 @@ def _apply(layout: Layout, request: Json) -> Json:
     machine.outlive_logout()
     if request["worker"]:
         (layout.root / FOLLOWER_FILE).touch()
-    secrets.update(layout, request["secret_names"], request["secret_values"])
+    if request.get("only"):
+        secrets.add_missing(layout, request["secret_values"])
+    else:
+        secrets.update(layout, request["secret_names"], request["secret_values"])
     for path, value in ((layout.surroundings, request["surroundings"]), (layout.recipe, request["recipe"])):
         if read_json(path, None) != value:
             write_json(path, value)
@@ -96,6 +100,20 @@ def _stop(layout: Layout, request: Json) -> Json:
     return {}
 
 
+def _leave(layout: Layout, request: Json) -> Json:
+    """For a VM that stays: end all that this deployment started, and nothing else."""
+    for task in [*Task.all(layout, "steps"), *Task.all(layout, "jobs"), *Task.all(layout, "gateway")]:
+        task.stop()
+    _stop(layout, request)
+    for folder in filter(os.path.ismount, read_json(layout.mounts, [])):
+        machine.succeeds(machine.as_root(["umount", "-l", folder]))
+    layout.secrets.unlink(missing_ok=True)
+    shutil.rmtree(layout.root, ignore_errors=True)
+    if layout.root.exists():  # a container's files are root's
+        machine.succeeds(machine.as_root(["rm", "-rf", "--one-file-system", "--", str(layout.root)]))
+    return {}
+
+
 def _request(layout: Layout, request: Json) -> Json:
     server = Task(layout, "servers", request["server"])
     return servers.request(server, request["path"], request["body"], request["timeout"])
@@ -120,7 +138,7 @@ def _tunnel(layout: Layout, request: Json) -> None:
     machine.allow_many_files()
     _reply({})
     with contextlib.suppress(LinkLost):
-        Multiplexer(0, 1, patience=120, port=lambda: read_json(layout.front, None) or request["port"]).run()
+        Multiplexer(0, 1, patience=120, port=lambda: read_json(layout.front, request["port"])).run()
 
 
 _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
@@ -139,6 +157,7 @@ _OPERATIONS: dict[str, Callable[[Layout, Json], Json | None]] = {
     "gateway": gateway.ensure,
     "exposure": gateway.exposure,
     "stop": _stop,
+    "leave": _leave,
     "request": _request,
     "frozen": _frozen,
     "cluster": cluster.ensure,

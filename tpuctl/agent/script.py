@@ -202,8 +202,5 @@ def _delete_the_tpu(worker: Worker) -> None:
         with contextlib.suppress(google_cloud.Unreadable):
             settings = settings_in(google_cloud.attributes())
             ours = settings and settings["deployment"] == worker.layout.deployment
-            if (
-                not (settings and ours)
-                or google_cloud.api("DELETE", f"{settings['resource']}?force=true")[0] == 200
-            ):
+            if not (settings and ours) or google_cloud.delete(settings["resource"])[0] == 200:
                 return

@@ -1,10 +1,12 @@
 """The deployment's secrets: one 0600 file, and keeping its values out of everything else."""
 
+import os
 from collections.abc import Callable, Iterable
 
 from .layout import Layout, read_json, write_json
 
 OF_A_TASK = "secrets.json"  # in its folder, while it runs
+_VERSION_FILE = "secrets-version.json"
 _SHORTEST_REDACTED = 4  # hiding every "1" in a log would hide the log
 
 
@@ -18,7 +20,18 @@ def update(layout: Layout, names: list[str], values: dict[str, str]) -> None:
     held = load(layout)
     wanted = {name: value for name, value in {**held, **values}.items() if name in names}
     if wanted != held:
+        write_json(layout.root / _VERSION_FILE, os.urandom(8).hex())
         write_json(layout.secrets, wanted)
+
+
+def add_missing(layout: Layout, values: dict[str, str]) -> None:
+    """For a server that joins others, which must not come to disagree with it or be restarted for it."""
+    write_json(layout.secrets, {**values, **load(layout)})
+
+
+def version(layout: Layout) -> object:
+    """Changes with the secrets, and tells nothing about them."""
+    return read_json(layout.root / _VERSION_FILE, None)
 
 
 class Redactor:

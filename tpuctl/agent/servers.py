@@ -68,18 +68,12 @@ def _write_files(layout: Layout, spec: ServerSpec) -> None:
 def fingerprint_of(layout: Layout, spec: Mapping[str, Any]) -> str:
     """Of all that a running process has taken in, and would not see change."""
     runs = [Task(layout, "steps", name).state().get("run") for name in spec["uses"]]
-    return fingerprint(spec, runs, read_json(layout.surroundings, None), _secrets_version(layout))
+    return fingerprint(spec, runs, read_json(layout.surroundings, None), secrets.version(layout))
 
 
 def stop_all(layout: Layout) -> None:
     for task in Task.all(layout, "servers"):
         _stop(task)
-
-
-def _secrets_version(layout: Layout) -> list[int]:
-    """Changes with the secrets and tells nothing about them: the file is replaced only when they change."""
-    stat = layout.secrets.stat() if layout.secrets.exists() else None
-    return [stat.st_ino, stat.st_mtime_ns] if stat else []
 
 
 def _stop(task: Task) -> None:

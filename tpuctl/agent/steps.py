@@ -1,6 +1,7 @@
 """Bringing the VM to a plan: each step that is missing runs as its own task, beside the others."""
 
 import importlib
+import os
 import shutil
 import time
 from pathlib import Path
@@ -25,6 +26,9 @@ _KINDS = {
     "compile_cache": ("compile_cache", "restore"),
     "devices": ("devices", "check"),
     "hub_weights": ("weights", "download"),
+    "disks": ("mounts", "mount_disks"),
+    "buckets": ("mounts", "mount_buckets"),
+    "bucket_weights": ("weights", "copy_from_bucket"),
     "local_weights": ("weights", "find"),
 }
 
@@ -82,5 +86,7 @@ def _still_holds(state: TaskState) -> bool:
     result = state["result"]
     image = result.get("runtime", {}).get("image")
     if image and not docker.inspect_image(image):
+        return False
+    if not all(map(os.path.ismount, result.get("mounts", []))):
         return False
     return all(Path(path).exists() for path in result.get("made", []))

@@ -92,11 +92,11 @@ class Watchdog:
 
     def _delete_if_confirmed(self, settings: Settings, metadata: Mapping[str, str]) -> None:
         # The VM's copy of the metadata may lag behind an `extend`, so the node has the last word.
-        status, node = google_cloud.api("GET", settings["resource"].replace("/queuedResources/", "/nodes/"))
+        status, live = google_cloud.live_metadata(settings["resource"])
         if status >= 500 or status == 429:
-            raise Unreadable(f"the TPU API answered {status}")
-        if limit := self._passed_limit(node.get("metadata", {}) if status == 200 else metadata):
-            status, reply = google_cloud.api("DELETE", f"{settings['resource']}?force=true")
+            raise Unreadable(f"the API answered {status}")
+        if limit := self._passed_limit(live if status == 200 else metadata):
+            status, reply = google_cloud.delete(settings["resource"])
             self._report["problem"] = None if status == 200 else f"the delete was answered with {status}"
             print(f"limits.{limit} has passed. Delete: {status} {reply.get('error', '')}", flush=True)
 

@@ -1,15 +1,18 @@
 """The step that puts a model's files on the VM, at one commit."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from . import download as downloads
 from .hub import Hub, RemoteFile
-from .layout import locked, read_json, weights_folder
+from .layout import bucket_folder, locked, read_json, weights_folder, write_json
 from .machine import as_root, available_memory, succeeds
 from .protocol import AgentError, Json, StepSpec
+from .storage import Folder
 from .tasks import Task
 from .worker import Worker
 
@@ -29,12 +32,15 @@ def download(worker: Worker, step: StepSpec) -> Json:
     files = choose_files(hub.files(commit), params["format"], lambda: hub.read_json(commit, _INDEX))
     total = sum(file.size for file in files)
     folder = _parent(worker, params.get("into")) / weights_folder(params["repo"], commit, params["format"])
-    folder.mkdir(exist_ok=True)
-    with locked(folder.with_name(f"{folder.name}.lock")):
-        with locked(worker.layout.models / "room.lock"):
-            _make_room(worker, folder, total)
-        worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
-        downloads.fetch(hub, commit, files, folder, lambda done: worker.progress(_fraction(done, total)))
+    worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
+    _fill(
+        worker,
+        folder,
+        files,
+        lambda: downloads.fetch(
+            hub, commit, files, folder, lambda done: worker.progress(_fraction(done, total))
+        ),
+    )
     place = " in memory" if os.path.ismount(folder) else ""
     return {
         **_describe(folder),
@@ -42,6 +48,70 @@ def download(worker: Worker, step: StepSpec) -> Json:
         "made": [str(folder / file.path) for file in files],
         "summary": f"{params['repo']}@{commit[:8]}, {_size(total)}{place}",
     }
+
+
+def copy_from_bucket(worker: Worker, step: StepSpec) -> Json:
+    params = step["params"]
+    bucket = Folder(params["url"])
+    listed = {name: item for name, item in bucket.list().items() if name and not name.endswith("/")}
+    folder = _parent(worker, params["into"]) / bucket_folder(params["url"])
+
+    def read_index() -> Json:
+        bucket.download(listed[_INDEX], worker.task.folder / _INDEX)
+        return dict(read_json(worker.task.folder / _INDEX, {}))
+
+    files = choose_files(
+        [RemoteFile(name, int(item["size"]), None) for name, item in listed.items()],
+        params["format"],
+        read_index,
+    )
+    total, stamp = sum(file.size for file in files), folder / ".tpuctl-objects.json"
+    versions = {
+        file.path: [listed[file.path].get(key) for key in ("generation", "md5Hash")] for file in files
+    }
+    held, done = read_json(stamp, {}), list[int]()
+
+    def copy(file: RemoteFile) -> None:
+        if held.get(file.path) != versions[file.path] or not (folder / file.path).exists():
+            bucket.download(listed[file.path], folder / file.path)
+        done.append(file.size)
+        worker.progress(_fraction(sum(done), total))
+
+    def copy_all() -> None:
+        for name in set(held) - set(versions):  # the loader reads every .safetensors in a folder
+            (folder / name).unlink(missing_ok=True)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(copy, files))
+        write_json(stamp, versions)
+
+    _fill(worker, folder, files, copy_all)
+    made = [str(folder / file.path) for file in files]
+    return {**_describe(folder), "made": made, "summary": f"{params['url']}, {_size(total)}"}
+
+
+def _fill(worker: Worker, folder: Path, files: list[RemoteFile], fetch: Callable[[], None]) -> None:
+    """A folder that cannot be written to, as on a read-only disk, will do if it has everything."""
+    whole = all((folder / f.path).is_file() and (folder / f.path).stat().st_size == f.size for f in files)
+    if not (whole or _make_ours(folder)):
+        raise AgentError(
+            f"Cannot write to {folder} on the VM.",
+            "Change or remove serve.download_dir or cache.weights, "
+            "or make the folder writable in install.setup.host.",
+        )
+    if os.access(folder, os.W_OK):
+        with locked(worker.layout.models / f"{folder.name}.lock"):
+            with locked(worker.layout.models / "room.lock"):
+                _make_room(worker, folder, sum(file.size for file in files))
+            fetch()
+
+
+def _make_ours(folder: Path) -> bool:
+    """Only the model's own folder: those above it may be other people's."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK) and succeeds(as_root(["mkdir", "-p", str(folder)])):
+        succeeds(as_root(["chown", "-R", f"{os.getuid()}:{os.getgid()}", str(folder)]))
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def find(worker: Worker, step: StepSpec) -> Json:
@@ -76,19 +146,7 @@ def choose_files(
 
 
 def _parent(worker: Worker, chosen: str | None) -> Path:
-    if not chosen:
-        return worker.layout.models
-    folder = Path(chosen).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        succeeds(as_root(["install", "-d", "-o", str(os.getuid()), "-g", str(os.getgid()), str(folder)]))
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise AgentError(
-            f"Cannot write to {folder} on the VM.",
-            "Change or remove serve.download_dir, or make the folder writable in install.setup.host.",
-        )
-    return folder
+    return Path(chosen).expanduser() if chosen else worker.layout.models
 
 
 def _describe(path: Path) -> Json:
@@ -119,6 +177,7 @@ def _make_room(worker: Worker, folder: Path, total: int) -> None:
     if size < available_memory() * 0.8 and succeeds(
         as_root(["mount", "-t", "tmpfs", "-o", options, "tpuctl", str(folder)])
     ):
+        write_json(worker.layout.mounts, [*read_json(worker.layout.mounts, []), str(folder)])
         return
     if needed > free:
         raise AgentError(

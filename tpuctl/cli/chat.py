@@ -48,7 +48,11 @@ def chat(
         if record.sandbox:
             run.context.say(f"{record.effective['serve'][0]['model']} answers, on this machine's CPU.")
         conversation = Conversation(
-            url, model, system, {"max_tokens": max_tokens, "temperature": temperature}
+            url,
+            clients.api_key(deployment),
+            model,
+            system,
+            {"max_tokens": max_tokens, "temperature": temperature},
         )
         try:
             if message is None:

@@ -9,10 +9,11 @@ import typer
 from typer.core import TyperCommand
 
 from tpuctl.cli import options
-from tpuctl.cli.session import session
+from tpuctl.cli.session import Session, session
 from tpuctl.errors import UsageError
 
 if TYPE_CHECKING:
+    from tpuctl.lifecycle.deployment import Deployment
     from tpuctl.lifecycle.vm import Fleet, Vm
 
 OWN_FAILURE = 255
@@ -77,6 +78,9 @@ def ssh(
     ctx: typer.Context,
     name: options.Name = None,
     terminal: Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")] = False,
+    config: Annotated[
+        bool, typer.Option("--config", help="Print a block for ~/.ssh/config, for VS Code and rsync.")
+    ] = False,
     worker: options.Worker = "0",
     as_json: options.Json = False,
     verbose: options.Verbose = False,
@@ -87,6 +91,11 @@ def ssh(
         from tpuctl.lifecycle.vm import Fleet
         from tpuctl.ssh.terminal import run_attached
 
+        if config:
+            if command or terminal:
+                raise UsageError("--config takes no command.")
+            _print_config(run, run.deployment(name), worker)
+            return
         if not command or terminal:
             run.refuse_json("an interactive shell")
         deployment = run.deployment(name)
@@ -112,6 +121,41 @@ def ssh(
             {"name": record.name, "id": record.id, "sandbox": record.sandbox, "command_exit": status}, None
         )
         raise typer.Exit(status)
+
+
+def _print_config(run: Session, deployment: "Deployment", worker: str) -> None:
+    from tpuctl import paths
+    from tpuctl.lifecycle.vm import Fleet
+    from tpuctl.ssh.openssh import config_block
+
+    record = deployment.record
+    with Fleet(deployment) as fleet:
+        links = {vm.worker: vm.connect() for vm in fleet.chosen(worker)}
+    hosts = {f"tpuctl-{record.name}{f'-{number}' if number else ''}": link for number, link in links.items()}
+    renewing = [
+        "env",
+        f"TPUCTL_HOME={paths.home()}",
+        sys.executable,
+        "-P",
+        "-m",
+        "tpuctl",
+        "ssh",
+        record.id,
+        "--",
+        "true",
+    ]
+    before = renewing if deployment.record.logs_in_by == "os-login" else []  # its key expires
+    text = "\n\n".join(config_block(alias, link, before) for alias, link in hosts.items())
+    run.result(
+        {
+            "name": record.name,
+            "id": record.id,
+            "sandbox": record.sandbox,
+            "hosts": list(hosts),
+            "config": text,
+        },
+        text,
+    )
 
 
 def _on_every_host(fleet: "Fleet", command: list[str], output: BinaryIO) -> int:

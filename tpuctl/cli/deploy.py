@@ -57,7 +57,7 @@ def up(
         return
     with session(as_json, verbose) as run:
         from tpuctl.cli.preflight import Situation, enforce
-        from tpuctl.lifecycle import guardian, tunnel
+        from tpuctl.lifecycle import guardian, models, tunnel
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.lifecycle.status import summarise
         from tpuctl.recipe.loader import Overrides
@@ -70,11 +70,13 @@ def up(
             raise UsageError("--no-tunnel and --local-port contradict each other.", "Leave one of them out.")
         requested = run.recipe(recipe, Overrides(sets or [], name, project, zone), skip_checks)
         deployment = _existing(run, requested.name, sandbox)
+        has_tpu = lifecycle.has_tpu(run.context, deployment.record if deployment else None)
+        if deployment and has_tpu:
+            models.follow_the_vm(deployment)
         existing = deployment.record if deployment else None
         link = tunnel.running(deployment) if deployment else None
         if local_port and not (link and link.port == local_port):
             tunnel.listen_on(local_port).close()  # better now than after an hour's wait
-        has_tpu = lifecycle.has_tpu(run.context, existing)
         checked = enforce(run, requested, Situation(existing, has_tpu, sandbox, skip_checks, run_setup))
         plan = checked.plan
         if not deployment:
@@ -110,13 +112,14 @@ def restart(
     """Start the server anew on the same TPU, with any --set changes."""
     with session(as_json, verbose) as run:
         from tpuctl.cli.preflight import for_restart
-        from tpuctl.lifecycle import guardian
+        from tpuctl.lifecycle import guardian, models
         from tpuctl.lifecycle import up as lifecycle
         from tpuctl.recipe.loader import Overrides, reload
 
         deployment = run.deployment(name)
-        record = deployment.record
         deployment.require_wanted()
+        models.follow_the_vm(deployment)
+        record = deployment.record
         requested = reload(record.recipe, Overrides(sets or []))
         if requested.name != record.name:
             raise UsageError("A deployment cannot be renamed.", "Use `tpuctl up --name` for a second one.")
@@ -161,6 +164,8 @@ def _existing(run: Session, name: str, sandbox: bool) -> "Deployment | None":
 
 def _ask(run: Session, deployment: "Deployment", error: TpuctlError) -> "Verdict":
     run.show(error)
+    if deployment.record.is_borrowed:  # nothing bills for it, and `up` resumes
+        return "keep"
     run.context.say(
         "If you keep the TPU, it bills, and `tpuctl up` resumes on it. 30 minutes' silence deletes it."
     )
@@ -196,7 +201,9 @@ def _announce(
     if phases:
         run.context.say(phase_times(phases))
     run.context.say(f"{record.name} is ready. Try: tpuctl {use} {record.name}")
-    if record.enforced_by == "none":
+    if record.is_borrowed:
+        run.context.say(f"`tpuctl down {record.name}` takes tpuctl off the TPU, and never deletes it.")
+    elif record.enforced_by == "none":
         unlimited = (
             "No limit holds"
             if record.deadline or record.effective["limits"]["idle"]

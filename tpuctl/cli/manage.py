@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tpuctl import paths
 from tpuctl.cli import options
 from tpuctl.cli.session import session
 from tpuctl.cli.teardown import no_project
@@ -42,6 +43,7 @@ def attach(
     ],
     project: options.Project = None,
     zone: options.SearchZone = None,
+    via: Annotated[str | None, typer.Option(help="As ssh.via. Default: that of your defaults.yaml.")] = None,
     sandbox: options.InSandbox = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
@@ -50,13 +52,16 @@ def attach(
     with session(as_json, verbose) as run:
         from tpuctl.lifecycle import attach as lifecycle
         from tpuctl.lifecycle.status import status
+        from tpuctl.recipe.loader import default_ssh
 
         known = run.context.store.named(name)
         target = known.target if known and not (project or sandbox) else run.wiring.target(project, sandbox)
         if not target:
             raise no_project()
         run.progress.sandbox = target.sandbox
-        summary = status(lifecycle.attach(run.context, target, name, zone))
+        summary = status(
+            lifecycle.attach(run.context, target, name, zone, default_ssh(paths.defaults_file(), via))
+        )
         run.context.say(
             f"Attached to {summary.name}, which is {summary.state}. Try: tpuctl tunnel {summary.name}"
         )

@@ -24,10 +24,12 @@ def list_models(
 ) -> None:
     """Show each model, with its chips and whether it answers."""
     with session(as_json, verbose) as run:
+        from tpuctl.lifecycle import models
         from tpuctl.lifecycle.vm import Fleet
 
         deployment = run.deployment(name)
         deployment.require_wanted()
+        models.follow_the_vm(deployment)
         with Fleet(deployment) as fleet:
             _show(run, deployment, fleet.head)
 
@@ -151,7 +153,8 @@ def _with_one_more(deployment: "Deployment", model: str, changes: list[str]) -> 
         entry["port"] = installed[0]["port"]
     else:
         entry["chips"] = server.chips or fewest_chips(alone, record)
-        if not any(change.startswith("port=") for change in changes) and model not in known:
+        is_free = model in known and server.port not in [other["port"] for other in present]
+        if not (is_free or any(change.startswith("port=") for change in changes)):
             entry["port"] = models.free_port(record)
     return reload({**record.recipe, "serve": [*present, entry]}, Overrides())
 
@@ -160,7 +163,8 @@ def _show(run: Session, deployment: "Deployment", head: "Vm") -> None:
     from tpuctl.lifecycle.status import summarise
     from tpuctl.recipe.loader import reload
 
-    record, states = deployment.record, head.call("status")["servers"]
+    record, report = deployment.record, head.call("status")
+    states, routes = report["servers"], report["routes"] or []
     tasks = {server.name: states.get(server.task, {}) for server in record.servers}
     found: list[dict[str, Any]] = []
     for server in reload(record.recipe).serve:
@@ -174,9 +178,13 @@ def _show(run: Session, deployment: "Deployment", head: "Vm") -> None:
                 "name": name,
                 "model": server.model or None,
                 "engine": server.engine,
-                "state": "ready" if task.get("healthy") else waiting,
+                "state": waiting if not task.get("healthy") else "ready" if name in routes else "draining",
                 "chips": server.chips,
-                "chip_ids": pin.value if pin and server.chips else None,
+                "chip_ids": pin.value
+                if pin and server.chips
+                else [0]
+                if server.kind.shares_a_process
+                else None,
                 "loaded": name in record.loaded,
             }
         )

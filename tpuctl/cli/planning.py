@@ -57,7 +57,7 @@ def plan(
             "warnings": [check.text for check in checks if check.status == "warning"],
             "checks": [check.to_json() for check in checks],
             "cost": result.cost,
-            "requests": [] if has_tpu else _requests(run, result, situation),
+            "requests": [] if has_tpu or requested.tpu.existing else _requests(run, result, situation),
             "commands": preview.commands(result.real),
             "sandbox": sandbox,
         }
@@ -101,7 +101,7 @@ def _as_text(document: dict[str, Any], checks: list["Check"]) -> str:
     parts = [f"Plan for {document['recipe']['name']}. Nothing has been created.{where}", checklist(checks)]
     for request in document["requests"]:
         body = re.sub(
-            r'("startup-script": ")(?:[^"\\]|\\.)*',
+            r'("startup-script"(?:,\s+"value")?: ")(?:[^"\\]|\\.)*',
             r"\1(the watchdog; --json shows it)",
             json.dumps(request["body"], indent=2),
         )

@@ -8,13 +8,13 @@ from tpuctl.cli.session import Session
 from tpuctl.cloud.provider import Target
 from tpuctl.errors import UsageError
 from tpuctl.events import step
-from tpuctl.lifecycle import checks, models, up
+from tpuctl.lifecycle import borrowing, checks, models, up
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.placement import no_project, place
 from tpuctl.lifecycle.plan import Plan, look_up_models, make_plan
 from tpuctl.preflight import prices, project
 from tpuctl.preflight.check import Check, refusal
-from tpuctl.recipe.loader import warnings_for
+from tpuctl.recipe.loader import Overrides, reload, warnings_for
 from tpuctl.recipe.models import Recipe
 from tpuctl.state.record import Record
 
@@ -54,7 +54,7 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     found: list[Check] = []
     in_the_file = [] if situation.restarting else [server.served_name for server in requested.serve]
     if existing and not situation.restarting:
-        requested, left_out = models.with_loaded(requested, existing)
+        requested, left_out = models.with_loaded(models.with_its_ports(requested, existing), existing)
         found += [
             Check("models", "warning", f"{name} stays unloaded: a loaded model has its chips.")
             for name in left_out
@@ -63,6 +63,13 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     found += reviewed
     recipe = place(requested, existing, sandbox)
     target = existing.target if existing else run.wiring.new_target(str(recipe.tpu.project), sandbox)
+    cloud = functools.partial(run.context.cloud, target)
+    if recipe.tpu.existing:
+        found_there = borrowing.locate(cloud(), recipe)
+        recipe = reload({**recipe.to_json(), "tpu": recipe.to_json()["tpu"] | found_there}, Overrides())
+        requested = requested.model_copy(
+            update={"tpu": requested.tpu.model_copy(update={"type": recipe.tpu.type})}
+        )
     swapped = _for_the_sandbox(run, recipe, situation) if sandbox else recipe
     price_list = prices.Prices(run.context.prices_file)
     with step(run.progress, "Checks") as line:
@@ -70,12 +77,20 @@ def examine(run: Session, requested: Recipe, situation: Situation) -> Preflight:
         ask = functools.partial(project.check_project, recipe=recipe)
         project_checks = checks.ask_google(run.context, target, ask) if asks_google else list
         plan = real = make_plan(
-            requested, swapped, existing, situation.has_tpu, situation.restarting, not situation.joining
+            requested,
+            swapped,
+            existing,
+            situation.has_tpu,
+            situation.restarting,
+            not situation.joining,
+            read_secret=lambda version: cloud().read_secret(version),
         )
         plan.in_the_file = in_the_file
         plan.asks_the_parser = not (sandbox or situation.skip_checks or situation.joining)
         found += plan.access if not sandbox else [check for check in plan.access if check.status != "pass"]
-        if sandbox:
+        if not sandbox:
+            found += [*checks.check_way_in(recipe), *checks.look_in_buckets(plan, cloud)]
+        else:
             from tpuctl.sandbox.overlay import ray_port
 
             plan.ray_port = ray_port(existing)
@@ -108,7 +123,7 @@ def enforce(run: Session, requested: Recipe, situation: Situation) -> Preflight:
     if error := refusal(result.checks):
         run.findings = {"checks": [check.to_json() for check in result.checks]}
         raise error
-    if not (situation.sandbox or situation.has_tpu):
+    if not (situation.sandbox or situation.has_tpu or requested.tpu.existing):
         run.context.say(prices.describe(result.cost).message)
     return result
 

@@ -31,6 +31,7 @@ def start(as_json: options.Json = False, verbose: options.Verbose = False) -> No
         env = {
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"{address.endpoint}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{address.endpoint}/compute/v1/",
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_OSLOGIN": f"{address.endpoint}/",
             "CLOUDSDK_AUTH_ACCESS_TOKEN_FILE": str(token_file),
             "CLOUDSDK_CORE_ACCOUNT": ACCOUNT,
             "CLOUDSDK_CORE_PROJECT": SANDBOX_PROJECT,
@@ -52,6 +53,30 @@ def stop(as_json: options.Json = False, verbose: options.Verbose = False) -> Non
         run.wiring.close()
         run.context.say("The sandbox is stopped.")
         run.result({"sandbox": True}, None)
+
+
+@app.command("add-tpu")
+def add_tpu(
+    name: Annotated[str, typer.Argument(help="For a recipe's tpu.existing.")],
+    tpu_type: Annotated[str, typer.Option("--type")] = "v6e-1",
+    zone: options.Zone = None,
+    as_json: options.Json = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Make a TPU as someone else would. It stays until `sandbox stop`."""
+    with session(as_json, verbose) as run:
+        from tpuctl.lifecycle.placement import place
+        from tpuctl.recipe.loader import Overrides, from_flags
+
+        run.progress.sandbox = run.creates_nothing = True
+        flags = {"NAME": ("tpu.existing", name), "--type": ("tpu.type", tpu_type)}
+        tpu = place(from_flags(flags, Overrides(zone=zone)), None, sandbox=True).tpu
+        made = {"name": name, "type": tpu.type, "project": tpu.project, "zone": tpu.zones[0]}
+        for _ in run.context.clock.polls(60, slowest=0.2):
+            resources = run.wiring.sandbox.tell("add-tpu", **made)["resources"]
+            if any((one["id"], one["state"]) == (name, "ACTIVE") for one in resources):
+                break
+        run.result({**made, "sandbox": True}, f"tpu: {{existing: {name}, zone: {tpu.zones[0]}}}")
 
 
 @app.command(epilog="\n\n".join(f"{name}: {effect}" for name, effect in {**FAULTS, **EVENTS}.items()))

@@ -138,7 +138,9 @@ class Session:
             error.billing = billing(record) if error.billing is None else error.billing
             verb = "is still billing" if error.billing else "is requested, and bills once it is granted"
             error.aftermath = f"The TPU of {record.name} {verb}. To end it: tpuctl down {record.name}"
-            if error.billing is False:
+            if record.is_borrowed:
+                error.aftermath = f"The TPU of {record.name} is not tpuctl's, and bills as it did before."
+            elif error.billing is False:
                 error.aftermath = f"{record.name} is not billing."
         elif self.creates_nothing and error.billing is None:
             error.billing = False

@@ -31,7 +31,7 @@ from tpuctl.errors import (
 from tpuctl.events import step
 from tpuctl.lifecycle import clients, down, export, logs, tunnel, up
 from tpuctl.lifecycle.benchmark import require_measurable
-from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.deployment import Deployment, all_clear
 from tpuctl.lifecycle.probes import NAMES, NotOffered, Probes
 from tpuctl.lifecycle.status import summarise
 from tpuctl.preflight.memory import context_length
@@ -89,10 +89,7 @@ class Smoke:
         try:
             self._case("Down", functools.partial(self._down, isinstance(error, InterruptError)))
             if error and self._deployment:
-                error.billing, error.aftermath = (
-                    False,
-                    "Nothing is left in the cloud, and nothing is billing.",
-                )
+                error.billing, error.aftermath = (False, all_clear(self._deployment.record))
         except TpuctlError as teardown:  # what may be billing matters most
             teardown.message = (
                 "\n".join(dict.fromkeys([error.message, teardown.message])) if error else teardown.message

@@ -185,7 +185,7 @@ def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
     Helper(deployment, "tunnel").stop()
     summary = summarise(deployment, "unknown").to_json()
     run.context.store.forget(record.id)
-    if record.open_attempts:
+    if record.open_attempts and not record.is_borrowed:
         later = f"tpuctl down {record.id} --project {record.project}{' --sandbox' if record.sandbox else ''}"
         run.context.warn(f"{record.name} is forgotten, not deleted. To delete it later: {later}")
     return summary
@@ -203,7 +203,12 @@ def _confirm(run: Session, records: list["Record"], force: bool, forget: bool = 
     for record in records if prompts.can_ask() else []:
         run.progress.sandbox = record.sandbox
         run.context.say(f"{record.name}: {record.accelerator} in {record.zone}, project {record.project}")
-    _ask("Drop the record, and leave the TPU billing?" if forget else "Delete, with everything on the VM?")
+    question = (
+        "Stop the servers, and leave the TPU?"
+        if all(r.is_borrowed for r in records)
+        else "Delete, with everything on the VM?"
+    )
+    _ask("Drop the record, and leave the TPU billing?" if forget else question)
 
 
 def _ask(question: str) -> None:
@@ -222,6 +227,7 @@ def delete_all(
 ) -> None:
     """A deployment that cannot be deleted does not keep the others billing."""
     from tpuctl.lifecycle import down as lifecycle
+    from tpuctl.lifecycle.deployment import all_clear
 
     failures = list(failures)
     whole = [d for d in deployments if d.record.intent == "down" or not only_marked]
@@ -245,7 +251,9 @@ def delete_all(
                 if done
                 else "is being deleted; `tpuctl down` confirms it"
             )
-            if deployment in whole and not deployment.record.partial:
+            if deployment.record.is_borrowed:
+                run.context.say(all_clear(deployment.record))
+            elif deployment in whole and not deployment.record.partial:
                 run.context.say(f"{deployment.record.name} {outcome}.")
     run.current = None
     if failures:

@@ -31,6 +31,11 @@ def once(call: Callable[[], T], project: str, creating: bool = False) -> T:
         reason = error.args[0] if error.args else error
         if isinstance(error, TransportError) or (isinstance(error, RefreshError) and error.retryable):
             raise NotSentError(f"Cannot renew the Google credentials: {reason}", _NETWORK_HINT) from error
+        if "impersonated" in str(reason):
+            hint = "Your account needs roles/iam.serviceAccountTokenCreator on the service account."
+            raise CredentialsError(
+                f"Cannot impersonate the service account: {error.args[-1]}", hint
+            ) from error
         raise CredentialsError(f"Google does not accept the credentials: {reason}", LOGIN_HINT) from error
     except requests.RequestException as error:
         cause = getattr(error.args[0], "reason", None) if error.args else None

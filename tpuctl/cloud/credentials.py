@@ -12,7 +12,7 @@ from pathlib import Path
 
 import google.auth
 import requests
-from google.auth import compute_engine, jwt
+from google.auth import compute_engine, impersonated_credentials, jwt
 from google.auth.credentials import Credentials
 from google.auth.exceptions import GoogleAuthError, RefreshError
 from google.auth.transport.requests import Request
@@ -70,6 +70,20 @@ def with_renewable_token(token: str, account: str) -> Login:
 
 
 def find_login() -> Login:
+    login = _own_login()
+    if not (chain := gcloud_config.setting("auth", "impersonate_service_account")):
+        return login
+    *delegates, target = [account.strip() for account in chain.split(",")]
+    if isinstance(login.credentials, GcloudCredentials):  # it gives that account's tokens already
+        return Login(login.credentials, target)
+    delegated = [f"projects/-/serviceAccounts/{account}" for account in delegates]
+    return Login(
+        impersonated_credentials.Credentials(login.credentials, target, _SCOPES, delegated),
+        target,
+    )
+
+
+def _own_login() -> Login:
     account = gcloud_config.setting("core", "account")
     if token := os.environ.get("CLOUDSDK_AUTH_ACCESS_TOKEN"):
         return with_token(token, account)

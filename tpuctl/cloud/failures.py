@@ -38,6 +38,12 @@ _BY_HTTP = {
     409: ALREADY_EXISTS,
     429: RESOURCE_EXHAUSTED,
 }
+_POLICIES = {
+    "vmExternalIpAccess": "Set tpu.public_ip: false, with Cloud NAT, and choose an ssh.via.",
+    "resourceLocations": "Choose a zone that it allows.",
+    "restrictSharedVpcSubnetworks": "Set a tpu.subnetwork that it allows.",
+    "trustedImageProjects": "Set tpu.runtime_version to an image that it trusts.",
+}
 
 
 class NotFoundError(CloudError):
@@ -61,7 +67,9 @@ def from_reply(status: int, body: object, project: str, creating: bool = True) -
         return kind(f"The TPU API's address answered HTTP {status}, and not as the API does.")
     if status == 429 and not creating:  # only a create can run out of TPUs, whatever the words are
         return RateLimitError(f"Google says: {error.get('message')}", "Try again in a minute.")
-    if "is not ready" in str(error.get("message")):  # Compute Engine's word for "busy with another change"
+    if re.search(
+        "is not ready|fingerprint does not match", str(error.get("message"))
+    ):  # busy with another change
         return WrongStateError(f"Google says: {error['message']}")
     code = _BY_NAME.get(error.get("status", "")) or _BY_HTTP.get(status, UNAVAILABLE if status >= 500 else 0)
     return from_status({**error, "code": code}, project)
@@ -138,10 +146,13 @@ def _denial(message: str, project: str) -> AccessError:
             message, "The zone does not exist, or your organisation bars it. Try another --zone."
         )
     if "constraints/" in message:
-        return AccessError(message, "A policy of your organisation forbids this. Ask its administrator.")
+        way = next((hint for name, hint in _POLICIES.items() if name in message), "Ask its administrator.")
+        return AccessError(message, f"A policy of your organisation forbids this. {way}")
     if "submit requests" in message:
         hint = "This project may not queue for this TPU type in this zone. Ask Google Cloud support."
         return AccessError(message, hint)
+    if "oslogin" in message.lower().replace(" ", ""):
+        return AccessError(message, "The account needs roles/compute.osAdminLogin.")
     if needed := re.search(r"'((compute|secretmanager)\.[\w.]+)'", message):
         return AccessError(
             message, f"The account needs {needed[1]}. `tpuctl doctor` names the roles that have it."

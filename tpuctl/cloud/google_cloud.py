@@ -1,16 +1,32 @@
-"""The provider for Google Cloud."""
+"""The provider for Google Cloud, which has TPUs in two APIs."""
 
+import base64
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tpuctl.clock import Clock
+from tpuctl.cloud.compute_api import ComputeApi
 from tpuctl.cloud.credentials import Login, account_of
+from tpuctl.cloud.dialects import DIALECTS
+from tpuctl.cloud.failures import NotFoundError, WrongStateError
 from tpuctl.cloud.firewall import GoogleFirewall
 from tpuctl.cloud.gcloud_config import GOOGLE_TPU_ENDPOINT
-from tpuctl.cloud.provider import Changes, Listing, Node, Ref, Resource, TpuRequest
+from tpuctl.cloud.os_login import GoogleOsLogin
+from tpuctl.cloud.provider import (
+    ApiDisabledError,
+    Changes,
+    Listing,
+    Node,
+    NoEndpointError,
+    Ref,
+    Resource,
+    TpuRequest,
+)
 from tpuctl.cloud.rest import Rest
 from tpuctl.cloud.survey import GoogleSurvey
+from tpuctl.errors import AccessError, CloudError, CredentialsError, RecipeError, TpuctlError
 
 if TYPE_CHECKING:
     from tpuctl.cloud.tpu_api import TpuApi
@@ -27,29 +43,84 @@ class GoogleCloud:
     def account(self) -> str:
         return account_of(self._login, may_ask_google=self._endpoint == GOOGLE_TPU_ENDPOINT)
 
-    def survey(self) -> GoogleSurvey:
-        return GoogleSurvey(self._rest)
+    def survey(self, api: str = "tpu") -> GoogleSurvey:
+        return GoogleSurvey(self._rest, api)
 
     def firewall(self) -> GoogleFirewall:
         return GoogleFirewall(self._rest)
 
+    def os_login(self) -> GoogleOsLogin:
+        return GoogleOsLogin(self._rest)
+
+    def read_secret(self, version: str) -> str:
+        try:
+            data = self._rest.call("secretmanager", "GET", f"v1/{version}:access")["payload"].get("data", "")
+            return base64.b64decode(data).decode().removesuffix("\n")  # which `echo` adds
+        except (NotFoundError, WrongStateError, UnicodeDecodeError) as error:
+            why = "It is not text." if isinstance(error, UnicodeDecodeError) else error.message
+            raise RecipeError(f"Cannot use the secret {version}. {why}", "Check its `from`.") from None
+
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
-        self._tpu.create(request, before_sending)
+        self._api(request.ref).create(request, before_sending)
 
     def get(self, ref: Ref) -> Resource | None:
-        return self._tpu.get(ref)
+        found = self._api(ref).get(ref)
+        return found and replace(found, ref=ref)
 
     def host_keys(self, ref: Ref, worker: int) -> list[str]:
-        return self._tpu.host_keys(ref, worker)
+        return self._api(ref).host_keys(ref, worker)
+
+    def iap_command(self, ref: Ref, worker: int, port: int) -> list[str]:
+        where = [f"--project={self._rest.project}", f"--zone={ref.zone}"]
+        return [
+            *self._api(ref).iap_command(ref, worker, port),
+            "--listen-on-stdin",
+            *where,
+            "--verbosity=warning",
+            "--quiet",
+        ]
 
     def delete(self, ref: Ref) -> None:
-        self._tpu.delete(ref)
+        if ref.borrowed:
+            raise TpuctlError(f"tpuctl did not make {ref.id}, and does not delete it.")
+        self._api(ref).delete(ref)
 
     def change_metadata(self, ref: Ref, changes: Changes) -> Node:
-        return self._tpu.change_metadata(ref, changes)
+        return self._api(ref).change_metadata(ref, changes)
 
     def list_all(self, zone: str | None = None) -> Listing:
-        return self._tpu.list_all(zone)
+        """An API that is off has nothing in it."""
+        try:
+            usual, problem = self._tpu.list_all(zone), None
+        except AccessError as error:
+            if isinstance(error, CredentialsError):
+                raise
+            usual, problem = (
+                Listing([], [] if isinstance(error, ApiDisabledError) else [DIALECTS["tpu"].title]),
+                error,
+            )
+        try:
+            other = ComputeApi(self._rest).list_all(zone)
+        except (AccessError, CloudError) as error:
+            if problem:
+                raise problem from None
+            title = [DIALECTS["compute"].title]
+            is_off = isinstance(error, ApiDisabledError | NoEndpointError)
+            other = (
+                Listing([], [])
+                if is_off
+                else Listing([], [], title)
+                if type(error) is AccessError
+                else Listing([], title)
+            )
+        return Listing(
+            [*usual.resources, *other.resources],
+            sorted({*usual.unreachable, *other.unreachable}),
+            other.hidden,
+        )
+
+    def _api(self, ref: Ref) -> "TpuApi | ComputeApi":
+        return ComputeApi(self._rest) if ref.api == "compute" else self._tpu
 
     @functools.cached_property
     def _tpu(self) -> "TpuApi":

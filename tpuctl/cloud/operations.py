@@ -7,12 +7,15 @@ from tpuctl.errors import CloudUnavailableError
 SECONDS = 120
 
 
+def refreshed(rest: Rest, operation: Json) -> Json:
+    if operation.get("status") == "DONE":
+        return operation
+    return rest.call("compute", "GET", "projects/" + operation["selfLink"].partition("/projects/")[2])
+
+
 def is_done(rest: Rest, operation: Json) -> bool:
     """Raises its error."""
-    if operation.get("status") != "DONE":
-        operation = rest.call(
-            "compute", "GET", "projects/" + operation["selfLink"].partition("/projects/")[2]
-        )
+    operation = refreshed(rest, operation)
     if error := failures.of_compute_operation(operation, rest.project):
         raise error
     return operation.get("status") == "DONE"

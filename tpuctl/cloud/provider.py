@@ -35,6 +35,8 @@ class Target:
 class Ref:
     zone: str
     id: str
+    api: str = "tpu"  # only the provider reads it
+    borrowed: bool = False  # someone else made it, so the provider will not delete it
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,12 @@ class TpuRequest:
     valid_for: int
     capacity: str = "on-demand"
     reservation: str | None = None
-    run_duration: int | None = None  # for flex-start
+    run_duration: int | None = None  # after which the cloud deletes it
     network: str = "default"
     subnetwork: str | None = None
+    public_ip: bool = True
+    boot_disk_gib: int | None = None  # where the API can size it
+    disks: Sequence[tuple[str, bool]] = ()  # each name, and whether it is read-only
     service_account: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     tags: Sequence[str] = ()
@@ -60,6 +65,7 @@ class Host:
     address: str
     ssh_port: int | None = None  # None: whatever the recipe says
     internal_address: str | None = None
+    is_public: bool = True
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class Resource:
     failure: TpuctlError | None = None
     node: Node | None = None
     capacity: str = "on-demand"
+    is_gone: bool = False  # the cloud has removed it, and only says how it ended
 
     @property
     def is_dead(self) -> bool:
@@ -93,6 +100,7 @@ class Resource:
 class Listing:
     resources: Sequence[Resource]
     unreachable: Sequence[str]
+    hidden: Sequence[str] = ()  # APIs beside the usual one, which this account may not list
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,13 @@ class Survey(Protocol):
 
     def bucket_regions(self, bucket: str) -> list[str]: ...
 
+    def folder_bytes(self, url: str) -> int: ...
+
+    def has_nat(self, network: str, region: str) -> bool: ...
+
+    def granted(self, permissions: Sequence[str]) -> set[str]:
+        """Those of them that the caller has on the project."""
+
     def read_object(self, url: str) -> bytes | None:
         """None if the bucket does not have it."""
 
@@ -159,13 +174,36 @@ class Firewall(Protocol):
         """Those that are named as tpuctl names its own."""
 
 
+@dataclass(frozen=True)
+class LoginKey:
+    user: str
+    name: str | None  # to delete it by. None if it was the account's own already
+
+
+class OsLogin(Protocol):
+    def is_on(self, metadata: Mapping[str, str]) -> bool | None:
+        """For a node that has this metadata. None where the account may not find out."""
+
+    def import_key(self, account: str, key: str, expiry: datetime) -> LoginKey:
+        """Or move its expiry."""
+
+    def remove_key(self, name: str) -> None: ...
+
+
 class Provider(Protocol):
     """Every call has a deadline and retries what may pass. Failures are `TpuctlError`s."""
 
     def account(self) -> str:
         """Who is calling."""
 
-    def survey(self) -> Survey: ...
+    def survey(self, api: str = "tpu") -> Survey: ...
+
+    def os_login(self) -> OsLogin: ...
+
+    def read_secret(self, version: str) -> str: ...
+
+    def iap_command(self, ref: Ref, worker: int, port: int) -> list[str]:
+        """A command that joins its stdin and stdout to a port of a host."""
 
     def firewall(self) -> Firewall: ...
 

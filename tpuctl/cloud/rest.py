@@ -8,26 +8,12 @@ from google.auth.credentials import Credentials
 from google.auth.transport.requests import AuthorizedSession
 
 from tpuctl.clock import Clock
-from tpuctl.cloud import calls, gcloud_config
-from tpuctl.cloud.provider import ApiDisabledError, NoEndpointError
+from tpuctl.cloud import calls
+from tpuctl.cloud.endpoints import base_url
+from tpuctl.cloud.provider import ApiDisabledError
 from tpuctl.errors import CloudUnavailableError
 
 Json = dict[str, Any]
-_PATHS = {"compute": "/compute/v1", "storage": "/storage/v1"}  # as gcloud's overrides have them
-
-
-def base_url(api: str, tpu_endpoint: str, serves_all: bool) -> str:
-    """`serves_all`: the TPU endpoint answers for the other APIs too."""
-    if api == "tpu" or serves_all:
-        return tpu_endpoint + _PATHS.get(api, "")
-    if override := gcloud_config.setting("api_endpoint_overrides", api):
-        return override.rstrip("/")
-    if tpu_endpoint != gcloud_config.GOOGLE_TPU_ENDPOINT:  # its credentials may not be Google's
-        raise NoEndpointError(
-            f"The TPU API has another endpoint, and the {api} API has none set.",
-            f"Set CLOUDSDK_API_ENDPOINT_OVERRIDES_{api.upper()}.",
-        )
-    return f"https://{api}.googleapis.com{_PATHS.get(api, '')}"
 
 
 class Rest:

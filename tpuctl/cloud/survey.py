@@ -1,6 +1,7 @@
 """What a project offers, for the checks before a request. One try each: a check must be quick."""
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
@@ -10,6 +11,7 @@ from tpuctl.cloud.failures import NotFoundError
 from tpuctl.cloud.provider import ApiDisabledError
 from tpuctl.cloud.rest import Rest
 from tpuctl.errors import AccessError, CloudError
+from tpuctl.recipe.accelerators import MACHINE_TYPES
 
 _SECONDS = 5
 # By generation; `{}` takes "Preemptible". Which of its two pools a small v5e draws on is not documented.
@@ -21,17 +23,22 @@ _QUOTAS = {
 
 
 class GoogleSurvey:
-    def __init__(self, rest: Rest) -> None:
-        self._rest, self._project = rest, rest.project
+    def __init__(self, rest: Rest, api: str) -> None:
+        self._rest, self._project, self._api = rest, rest.project, api
         self._types = functools.cache(self._read_types)
 
     def types_in(self, zone: str) -> frozenset[str]:
         return self._types(zone)
 
     def _read_types(self, zone: str) -> frozenset[str]:
+        if self._api == "compute":
+            query = {"filter": "name eq (ct|tpu).*"}
+            listed = self._get("compute", f"projects/{self._project}/zones/{zone}/machineTypes", query)
+            names = {entry["name"] for entry in listed.get("items", [])}
+            return frozenset(name for name, machine in MACHINE_TYPES.items() if machine in names)
         path = f"v2/{tpu_wire.parent(self._project, zone)}/acceleratorTypes"
         types: set[str] = set()
-        query: dict[str, str] = {"pageSize": "500"}
+        query = {"pageSize": "500"}
         while True:
             page = self._get("tpu", path, query)
             if page.get("unreachable"):
@@ -42,6 +49,10 @@ class GoogleSurvey:
             query["pageToken"] = page["nextPageToken"]
 
     def quota(self, tpu_type: str, capacity: str, zones: Sequence[str]) -> dict[str, int | None]:
+        if self._api == "compute":
+            raise CloudError(
+                "Compute Engine has quotas of its own, and refuses at no cost what is over them."
+            )
         if not (stems := _QUOTAS.get(tpu_type.partition("-")[0])):
             raise CloudError(f"The name of the quota for {tpu_type} is not known.")
         project = tpu_wire.parent(self._project, "global")
@@ -69,6 +80,32 @@ class GoogleSurvey:
             raise CloudError("It does not exist, or this account may not see where it is.") from None
         places = found.get("customPlacementConfig", {}).get("dataLocations") or [found.get("location", "?")]
         return [place.lower() for place in places]
+
+    def folder_bytes(self, url: str) -> int:
+        bucket, _, folder = url.removeprefix("gs://").partition("/")
+        listed = self._get("storage", f"b/{bucket}/o", {"prefix": folder and f"{folder}/", "delimiter": "/"})
+        sizes = {item["name"]: int(item["size"]) for item in listed.get("items", [])}
+        return sum(
+            size
+            for name, size in sizes.items()
+            if name.endswith(".safetensors") and "consolidated" not in name
+        ) or sum(sizes.values())
+
+    def has_nat(self, network: str, region: str) -> bool:
+        host = re.search(r"projects/([^/]+)", network)
+        routers = self._get(
+            "compute", f"projects/{host[1] if host else self._project}/regions/{region}/routers"
+        )
+        name = network.rpartition("/")[2]
+        return any(
+            one.get("nats") and one["network"].endswith(f"/{name}") for one in routers.get("items", [])
+        )
+
+    def granted(self, permissions: Sequence[str]) -> set[str]:
+        path, asked = f"v1/projects/{self._project}:testIamPermissions", {"permissions": list(permissions)}
+        return set(
+            self._rest.once("cloudresourcemanager", "POST", path, _SECONDS, json=asked).get("permissions", [])
+        )
 
     def read_object(self, url: str) -> bytes | None:
         bucket, _, name = url.removeprefix("gs://").partition("/")

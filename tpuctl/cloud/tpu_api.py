@@ -26,7 +26,7 @@ from tpuctl.cloud.provider import (
     UncertainCreateError,
 )
 from tpuctl.cloud.tpu_transport import TolerantTransport
-from tpuctl.errors import CloudError, CloudUnavailableError, TpuctlError
+from tpuctl.errors import CloudError, CloudUnavailableError, SshError, TpuctlError
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -54,6 +54,9 @@ class TpuApi:
             self._await_admission(operation, tpu_wire.api_version(request))
 
     def get(self, ref: Ref) -> Resource | None:
+        if ref.borrowed:  # its request, if it has one, has a name of its own
+            node = self._retrying(lambda: self._read(self._client.get_node, ref, "nodes"))
+            return tpu_wire.read_node(node, None) if node else None
         found = self._retrying(lambda: self._read(self._client.get_queued_resource, ref, "queuedResources"))
         request = tpu_wire.read_request(found, self._project) if found else None
         if request and request.state is not ResourceState.ACTIVE:
@@ -71,6 +74,24 @@ class TpuApi:
         except TpuctlError:  # not published yet, or barred by a policy
             return []
         return tpu_wire.read_host_keys(_as_json(reply))
+
+    def iap_command(self, ref: Ref, worker: int, port: int) -> list[str]:
+        query = {"name": self._name(ref, "nodes"), "worker_ids": [str(worker)]}
+        try:
+            reply = _as_json(self._retrying(lambda: self._once(self._client.get_guest_attributes, query)))
+        except TpuctlError as error:
+            raise SshError(
+                f"IAP needs the VM's name from its guest attributes. {error.message}", error.hint
+            ) from error
+        items = [
+            item
+            for one in reply.get("guestAttributes", [])
+            for item in one.get("queryValue", {}).get("items", [])
+        ]
+        if not (names := [item["value"] for item in items if item.get("key") == "hostname"]):
+            raise SshError("The VM has not published the name that IAP needs.")
+        # The VM is in a project of Google's, and the GA command would look for it in ours first.
+        return ["gcloud", "alpha", "compute", "start-iap-tunnel", names[0], str(port)]
 
     def delete(self, ref: Ref) -> None:
         try:

@@ -47,10 +47,10 @@ def create_call(endpoint: str, project: str, request: TpuRequest) -> dict[str, A
 
 def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
     # Left out, enableExternalIps means false: a VM that nobody can reach.
-    network: dict[str, Any] = {"network": request.network, "enableExternalIps": True}
+    network: dict[str, Any] = {"network": request.network, "enableExternalIps": request.public_ip}
     if request.subnetwork:
         network["subnetwork"] = request.subnetwork
-    node = {
+    node: dict[str, Any] = {
         "acceleratorType": request.accelerator,
         "runtimeVersion": request.runtime_version,
         "networkConfig": network,
@@ -59,6 +59,12 @@ def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
         "tags": list(request.tags),
         "metadata": dict(request.metadata),
     }
+    if request.disks:
+        place = f"projects/{project}/zones/{request.ref.zone}/disks"
+        node["dataDisks"] = [
+            {"sourceDisk": f"{place}/{name}", "mode": "READ_ONLY" if read_only else "READ_WRITE"}
+            for name, read_only in request.disks
+        ]
     spec = {"parent": parent(project, request.ref.zone), "nodeId": request.ref.id, "node": node}
     validity = {"validUntilDuration": f"{request.valid_for}s"}
     return {"tpu": {"nodeSpec": [spec]}, "queueingPolicy": validity, **_capacity(project, request)}
@@ -93,7 +99,7 @@ def read_request(request: Json, project: str) -> Resource:
     state = _REQUEST_STATES.get(word, ResourceState.UNKNOWN)
     failure: TpuctlError | None = None
     if word.startswith("SUSPEND") and status.get("stateInitiator") == "SERVICE":
-        state, failure = ResourceState.PREEMPTED, _preempted()
+        state, failure = ResourceState.PREEMPTED, preempted()
     elif word == "SUSPENDED":
         failure = CloudError("The TPU was deleted outside tpuctl; its request is SUSPENDED.")
     elif word == "FAILED":
@@ -108,7 +114,7 @@ def read_node(node: Json, request: Resource | None) -> Resource:
     word = str(node.get("state", "STATE_UNSPECIFIED"))
     state = _NODE_STATES.get(word, ResourceState.UNKNOWN)
     failure = {
-        ResourceState.PREEMPTED: _preempted(),
+        ResourceState.PREEMPTED: preempted(),
         ResourceState.FAILED: CloudError(f"The TPU is {word}."),
     }.get(state)
     detail = "ACTIVE" if request and state is ResourceState.ACTIVE else f"node {word}"
@@ -128,7 +134,7 @@ def read_host_keys(reply: Json) -> list[str]:
     ]
 
 
-def _preempted() -> PreemptedError:
+def preempted() -> PreemptedError:
     return PreemptedError("Google took the TPU back (preempted).", "`tpuctl up` requests a new one.")
 
 
@@ -147,7 +153,12 @@ def _resource(
 def _node(node: Json, created_at: datetime | None) -> Node:
     ports = [int(port) for port in node.get("metadata", {}).get(SSH_PORTS_KEY, "").split()]
     hosts = [
-        Host(address, ports[worker] if worker < len(ports) else None, endpoint.get("ipAddress"))
+        Host(
+            address,
+            ports[worker] if worker < len(ports) else None,
+            endpoint.get("ipAddress"),
+            bool(endpoint.get("accessConfig", {}).get("externalIp")),
+        )
         for worker, endpoint in enumerate(node.get("networkEndpoints", []))
         if (address := endpoint.get("accessConfig", {}).get("externalIp") or endpoint.get("ipAddress"))
     ]

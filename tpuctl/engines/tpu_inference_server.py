@@ -35,7 +35,7 @@ class TpuInferenceServer(Engine):
     phases = (
         ("loading weights", "Loading model: "),
         ("warming up", "Starting warmup"),
-        ("serving", "Server ready on"),
+        ("serving", "Server ready on|Running on http"),
     )
 
     def requirements(self, version: str | None) -> list[str]:

@@ -1,23 +1,23 @@
 """Giving this machine full use of a deployment that another one made."""
 
-from collections.abc import Mapping
-
 from tpuctl.agent.limits import settings_in
+from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import ResourceState, Target
 from tpuctl.errors import CloudError, UsageError
 from tpuctl.events import step
-from tpuctl.lifecycle import discovery, limits
+from tpuctl.lifecycle import discovery, limits, login
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.discovery import Found
 from tpuctl.lifecycle.setup import APPLIED_FIELDS, FROZEN_FILE
 from tpuctl.lifecycle.vm import BOOT_SECONDS, Fleet
-from tpuctl.ssh.keys import ensure_key
+from tpuctl.recipe.ssh import Ssh
 from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Record
 
 
-def attach(context: Context, target: Target, name: str, zone: str | None) -> Deployment:
+def attach(context: Context, target: Target, name: str, zone: str | None, ssh: Ssh) -> Deployment:
+    """`ssh` has this machine's way in and key. A proxy command is never taken from the VM."""
     found = _find(context, target, name, zone)
     resource = context.cloud(target).get(found.main.ref)
     if not (resource and resource.state is ResourceState.ACTIVE and resource.node):
@@ -27,7 +27,8 @@ def attach(context: Context, target: Target, name: str, zone: str | None) -> Dep
         raise CloudError(f"The metadata of {name} does not say how to log in to it.")
     fresh = found.as_record(context)
     fresh.attached, fresh.state, fresh.ssh_user = True, "starting", settings["ssh_user"]
-    fresh.effective["ssh"]["port"] = settings["ssh_port"]
+    mine = ssh.model_dump(mode="json", include={"via", "key_file"})
+    fresh.effective["ssh"] = {"port": settings["ssh_port"], **mine}
     fresh.resources = []
     deployment = _record(context, fresh)
 
@@ -38,18 +39,36 @@ def attach(context: Context, target: Target, name: str, zone: str | None) -> Dep
                 if attempt.ref != resource.ref:  # attaching again follows the deployment to a new TPU
                     attempt.withdrawn = "lost"
                 elif settings["run_duration"]:
-                    attempt.capacity, attempt.run_duration = "flex-start", settings["run_duration"]
+                    attempt.run_duration = settings["run_duration"]
+                    if attempt.capacity not in DIALECTS[attempt.api].shortest_runs:
+                        attempt.capacity = "flex-start"
+            record.effective["ssh"] |= {"via": mine["via"]} if ssh.via else {}
+            mine = {key: record.effective["ssh"].get(key) for key in mine}
         deployment.note_state("ready")  # so that no failure on this machine deletes it
-        with step(context.emit, "Key") as line:
-            key = f"{settings['ssh_user']}:{ensure_key(deployment.key_file)} {settings['ssh_user']}"
-            line.changed = key not in resource.node.metadata.get("ssh-keys", "")
-            deployment.provider.change_metadata(resource.ref, lambda metadata: _with_key(metadata, key))
+        login.decide(deployment, resource.node.metadata)
+        if deployment.record.logs_in_by != "os-login":
+            with step(context.emit, "Key") as line:
+                key = login.metadata_line(deployment)
+                line.changed = login.public_key(deployment) not in resource.node.metadata.get("ssh-keys", "")
+                if line.changed:
+                    deployment.provider.change_metadata(
+                        resource.ref, lambda held: login.with_line(held, key, True)
+                    )
         deployment.remember(resource)
         with step(context.emit, "SSH") as line, Fleet(deployment, patience=BOOT_SECONDS) as fleet:
             fleet.head.connect(line.progress)
             applied = fleet.head.call("applied")["applied"]
             if frozen := fleet.head.call("frozen")["text"]:
                 write_atomically(deployment.folder / FROZEN_FILE, frozen.encode())
+        if (
+            not applied
+            and deployment.record.logs_in_by == "os-login"
+            and found.owner != discovery.caller(context, target)
+        ):
+            raise UsageError(
+                f"With OS Login each account has its own home folder, and {name} is in its owner's.",
+                f"Here only `ssh`, `extend` and `down` work. `tpuctl down {name} --forget` drops the record.",
+            )
         if not applied:
             raise CloudError(
                 f"No recipe has been applied to {name} yet.", "Attach again once its `up` has got further."
@@ -58,6 +77,8 @@ def attach(context: Context, target: Target, name: str, zone: str | None) -> Dep
             merged = Record.model_validate({**record.model_dump(), **applied})
             for field in APPLIED_FIELDS:
                 setattr(record, field, getattr(merged, field))
+            record.recipe["ssh"] |= mine
+            record.effective["ssh"] |= mine
             record.deadline = limits.expires_at(resource.node)
     return deployment
 
@@ -85,8 +106,3 @@ def _record(context: Context, fresh: Record) -> Deployment:
         )
     context.store.add(fresh)
     return Deployment(context, fresh)
-
-
-def _with_key(metadata: Mapping[str, str], key: str) -> dict[str, str | None]:
-    lines = metadata.get("ssh-keys", "").splitlines()
-    return {"ssh-keys": "\n".join(lines if key in lines else [*lines, key])}

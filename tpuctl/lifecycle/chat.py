@@ -1,7 +1,6 @@
 """A conversation with a served model, streamed."""
 
 import json
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,9 @@ _BASE_MODEL_TOKENS = 200
 
 
 class Conversation:
-    def __init__(self, url: str, model: str, system: str | None, sampling: dict[str, float | None]) -> None:
+    def __init__(
+        self, url: str, key: str | None, model: str, system: str | None, sampling: dict[str, float | None]
+    ) -> None:
         self._url = url
         self._options = {
             "model": model,
@@ -24,7 +25,7 @@ class Conversation:
         self._messages = [{"role": "system", "content": system}] if system else []
         self._session = requests.Session()
         self._session.trust_env = False  # no proxy for loopback
-        if key := os.environ.get("VLLM_API_KEY"):
+        if key:
             self._session.headers["Authorization"] = f"Bearer {key}"
         self.is_base_model = False
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import json
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import Provider, Target
-from tpuctl.errors import CredentialsError
+from tpuctl.errors import CredentialsError, TpuctlError
 from tpuctl.lifecycle import defaults
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.pins import Pins
@@ -18,6 +22,7 @@ from tpuctl.preflight import fit, flags, packing, project, sizing
 from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.fit import Fit, across_hosts, without_facts
 from tpuctl.preflight.model_access import hub_endpoint
+from tpuctl.preflight.model_facts import read_facts
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe import accelerators, sharing
 from tpuctl.recipe.accelerators import Accelerator
@@ -101,9 +106,50 @@ def fewest_chips(recipe: Recipe, record: Record) -> int:
 def _check_vllm(plan: Plan, server: Server, shape: Accelerator, chip_hour: float | None) -> list[Check]:
     args = {**(defaults.planned_args(plan, server) or {}), **server.args}
     if facts := plan.facts_of(server):
-        return Fit(server, facts, shape, args).checks(plan.recipe.env, chip_hour)
+        return Fit(server, facts, shape, args, DIALECTS[plan.recipe.tpu.api].sizes_the_boot_disk).checks(
+            plan.recipe.env, chip_hour
+        )
     chosen = sizing.default_args(args, None, shape.devices_per_host, None, shape.hosts)
     return [*without_facts(server, shape), *across_hosts({**chosen, **args}, shape, 0)]
+
+
+def check_way_in(recipe: Recipe) -> list[Check]:
+    ssh, found = recipe.ssh, []
+    via = ssh.via or ("direct" if recipe.tpu.public_ip else "iap")
+    program = "gcloud" if via == "iap" else "ssh" if isinstance(via, dict) and "jump" in via else None
+    if program and not shutil.which(program):
+        found.append(
+            Check(
+                "ssh",
+                "fail",
+                f"This ssh.via needs {program}, which is not on your PATH.",
+                "Install it, or choose another way.",
+            )
+        )
+    if ssh.key_file:
+        from tpuctl.ssh.keys import public_half
+
+        public_half(Path(ssh.key_file))
+    return found
+
+
+def look_in_buckets(plan: Plan, provider: Callable[[], Provider]) -> list[Check]:
+    """With the user's own account, which may see less than the VM's."""
+    found = []
+    for server in (
+        server for server in plan.recipe.serve if server.in_a_bucket and not plan.facts_of(server)
+    ):
+        try:
+            survey = provider().survey()
+            if (config := survey.read_object(f"{server.model}/config.json")) is None:
+                found.append(
+                    Check("access", "fail", f"There is no {server.model}/config.json.", "Check serve.model.")
+                )
+            elif facts := read_facts(json.loads(config), None, survey.folder_bytes(server.model)):
+                plan.facts[plan.version_of(server)] = facts
+        except (TpuctlError, ValueError) as error:
+            found.append(Check.not_made("access", f"{server.model}. {error}", "The VM will try."))
+    return found
 
 
 def ask_google(

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from tpuctl.errors import UsageError
+from tpuctl.lifecycle import secret_values
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.plan import model_pin
 from tpuctl.recipe.loader import reload
@@ -20,8 +21,9 @@ _GRACE_SECONDS = 2
 
 
 def api_key(deployment: Deployment) -> str | None:
-    return (
-        os.environ.get("VLLM_API_KEY") if "VLLM_API_KEY" in deployment.record.effective["secrets"] else None
+    recipe, name = reload(deployment.record.effective), "VLLM_API_KEY"
+    return secret_values.read(recipe, lambda version: deployment.provider.read_secret(version), [], name).get(
+        name
     )
 
 

@@ -72,6 +72,12 @@ class Deployment:
         """The TPU, unless it is lost."""
         resource = self.look()
         self.require_wanted()
+        if self.record.is_borrowed and not (resource and resource.state is ResourceState.ACTIVE):
+            raise CloudError(
+                f"The TPU {self.record.effective['tpu']['existing']} is "
+                f"{resource.detail if resource else 'gone'}.",
+                "tpuctl did not make it, and does not replace it. `tpuctl down` drops the record.",
+            )
         if resource is None or resource.state is ResourceState.DELETING:
             raise CloudError(
                 f"The TPU of {self.record.name} no longer exists, or is being deleted.",
@@ -106,6 +112,7 @@ class Deployment:
                         worker=worker,
                         address=host.address,
                         internal_address=host.internal_address,
+                        is_public=host.is_public,
                         port=host.ssh_port or record.effective["ssh"]["port"],
                         host_key=keys.get((resource.node.uid, worker)),
                     )
@@ -115,6 +122,19 @@ class Deployment:
 
 def billing(record: Record) -> bool | None:
     """By what was last seen. A queued request is unknown: it starts to bill whenever it is granted."""
-    if not record.open_attempts or (record.state == "preempted" and not record.withdrawn):
+    if (
+        record.is_borrowed
+        or not record.open_attempts
+        or (record.state == "preempted" and not record.withdrawn)
+    ):
         return False
     return True if record.hosts or record.state == "provisioning" else None
+
+
+def all_clear(record: Record) -> str:
+    """After a teardown that was confirmed."""
+    if record.is_borrowed:
+        return (
+            f"tpuctl has left {record.effective['tpu']['existing']}, which goes on billing as it did before."
+        )
+    return "Nothing is left in the cloud, and nothing is billing."

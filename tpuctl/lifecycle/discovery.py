@@ -12,6 +12,7 @@ from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.state.record import Attempt, Record, RuleRecord
 
+_TO_LIST = "The account needs roles/compute.viewer."
 _LIVELIEST_LAST = [
     ResourceState.FAILED, ResourceState.PREEMPTED, ResourceState.DELETING, ResourceState.UNKNOWN,
     ResourceState.QUEUED, ResourceState.PROVISIONING, ResourceState.ACTIVE,
@@ -91,7 +92,10 @@ def caller(context: Context, target: Target) -> str:
 def read(context: Context, target: Target) -> tuple[Listing, str] | None:
     """A project's listing and the caller's owner label, or a warning."""
     try:
-        return context.cloud(target).list_all(), caller(context, target)
+        listing = context.cloud(target).list_all()
+        for api in listing.hidden:
+            context.warn(f"What the {api} has in project {target.project} is not shown. {_TO_LIST}")
+        return listing, caller(context, target)
     except TpuctlError as error:
         context.warn(f"Cannot read project {target.project}. {error.message} {error.hint or ''}".strip())
         return None
@@ -123,11 +127,12 @@ def find_own(
         raise UsageError(
             f"{name} is another account's deployment.", f"To delete it, first run: tpuctl attach {name}"
         )
+    unread = [*listing.unreachable, *([] if matches else listing.hidden)]
     doubt = TeardownError(
-        f"Could not read {', '.join(listing.unreachable)}, so whether {name} has anything there is unknown.",
-        "Try again later, or name its zone with --zone.",
+        f"Could not read {', '.join(unread)}, so whether {name} has anything there is unknown.",
+        "Try again later, or name its zone with --zone." if listing.unreachable else _TO_LIST,
     )
-    return only_match(matches, name) if matches else None, doubt if listing.unreachable else None
+    return only_match(matches, name) if matches else None, doubt if unread else None
 
 
 def adopt_for_deletion(context: Context, found: Found, only_these: bool = False) -> Deployment:
@@ -154,6 +159,7 @@ def merge_unknown(deployment: Deployment, resources: list[Resource]) -> list[Att
 
 def _attempt(resource: Resource) -> Attempt:
     return Attempt(
+        api=resource.ref.api,
         zone=resource.ref.zone,
         capacity=resource.capacity,
         resource_id=resource.ref.id,

@@ -8,7 +8,7 @@ from tpuctl.cloud.provider import Provider, Target
 from tpuctl.errors import AccessError, StateError, TpuctlError
 from tpuctl.lifecycle.checks import ask_google
 from tpuctl.lifecycle.context import Context
-from tpuctl.preflight import project
+from tpuctl.preflight import permissions, project
 from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.model_access import SECONDS, check_token, find_token, hub_endpoint
 from tpuctl.preflight.prices import Prices
@@ -60,7 +60,12 @@ def check_accounts(context: Context, target: Target, zone: str | None) -> list[C
 def _check_google(provider: Provider, target: Target, zone: str | None) -> list[Check]:
     if not zone:
         return [Check("credentials", "pass", f"Found, for {provider.account()}.")]
-    found, survey = project.check_login(provider, target.project, zone)
+    found, survey = project.check_login(provider, target.project, zone, "tpu")
+    if any(check.name == "api" and check.status == "fail" for check in found):
+        in_compute, survey = project.check_login(provider, target.project, zone, "compute")
+        if survey:
+            found = [*in_compute, found[-1].softened("only `tpu.api: compute` works without it")]
+    found += permissions.check(survey) if survey else []
     if not survey and not any(check.name == "api" and not check.made for check in found):
         return found
     try:
@@ -74,7 +79,8 @@ def _check_google(provider: Provider, target: Target, zone: str | None) -> list[
             "and the same for roles/iam.serviceAccountUser"
         )
         return [
-            Check("permission", "fail", error.message, f"Have an administrator run: {grant}", AccessError)
+            *(check for check in found if check.name == "iam"),
+            Check("permission", "fail", error.message, f"Have an administrator run: {grant}", AccessError),
         ]
     except TpuctlError:
         return found

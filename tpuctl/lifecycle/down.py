@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tpuctl.clock import span
+from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.errors import CloudUnavailableError, StateError, TeardownError, TpuctlError, as_error
 from tpuctl.events import ignore, step
-from tpuctl.lifecycle import discovery, firewall
+from tpuctl.lifecycle import discovery, firewall, login
 from tpuctl.lifecycle.deployment import Deployment, billing
 from tpuctl.lifecycle.helpers import Helper
 from tpuctl.lifecycle.removal import Removal
@@ -34,7 +35,7 @@ def down(
             raise
         Helper(deployment, "tunnel").stop()
         removals = _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
-        if was_open:
+        if was_open and not deployment.record.is_borrowed:
             was_lost = not any(removal.was_active for removal in removals)
             _remove(deployment, _made_elsewhere(deployment, was_lost), wait, timeout, patience)
         if (
@@ -43,6 +44,7 @@ def down(
             and (deployment.record.ready_at or not deployment.record.recipe)
         ):
             firewall.look_for_unrecorded(deployment)
+        login.remove_key(deployment)
         firewall.remove(deployment)
         _close_record(deployment)
         if deployment.record.open_attempts:  # a delete that was accepted can still fail
@@ -106,7 +108,10 @@ def _remove(
     every = [Removal(deployment, attempt.resource_id) for attempt in attempts]
     if not every:
         return []
-    with step(deployment.context.emit, f"Delete {deployment.record.name}") as line:
+    borrowed = deployment.record.is_borrowed
+    with step(
+        deployment.context.emit, f"{'Leave' if borrowed else 'Delete'} {deployment.record.name}"
+    ) as line:
         removals = list(every)
         problems: list[TpuctlError] = []
         stuck_since: dict[Removal, float] = {}
@@ -132,7 +137,13 @@ def _remove(
             raise problems[0]
         if removals:
             raise TpuctlError(f"Gave up after {span(timeout)}: {removals[0].status}")
-        line.outcome = "confirmed gone" if wait else "accepted by Google"
+        line.outcome = (
+            "our processes, secrets and key are gone"
+            if borrowed
+            else "confirmed gone"
+            if wait
+            else "accepted by Google"
+        )
     return every
 
 
@@ -145,6 +156,10 @@ def _made_elsewhere(deployment: Deployment, was_lost: bool) -> list[Attempt]:
         listing = deployment.provider.list_all()
         found = discovery.merge_unknown(deployment, list(listing.resources))
         dark = sorted(set(listing.unreachable) & set(record.effective["tpu"].get("zones", [])))
+        dark += {DIALECTS[attempt.api].title for attempt in record.resources} & {
+            *listing.unreachable,
+            *listing.hidden,
+        }
         if dark and not found:
             raise TpuctlError(f"Could not read {', '.join(dark)}.", "Try again later.")
     except TpuctlError as error:
@@ -197,14 +212,22 @@ def _unconfirmed(deployment: Deployment, cause: TpuctlError) -> TpuctlError:
     if not left:
         cause.billing = None if isinstance(cause, TeardownError) else False
         return cause
+    if record.is_borrowed:
+        stays = TeardownError(
+            f"{record.name} may not have left its TPU. {cause.message}", cause.hint, billing=False
+        )
+        stays.aftermath = f"To try again: tpuctl down {record.name} --force"
+        return stays
     hints = [cause.hint] if cause.hint else []
     if (record.intent == "down" or record.withdrawn) and _start_reaper(deployment):
         hints.append("tpuctl goes on trying in the background, for as long as this machine is on.")
     again = f"down {record.name}" if record.intent == "down" or not record.contenders else "gc"
     hints.append(f"To end it and be sure: tpuctl {again} --force")
     hints += [
-        f"or: gcloud compute tpus queued-resources delete {attempt.resource_id} "
-        f"--project {record.project} --zone {attempt.zone} --force"
+        "or: "
+        + DIALECTS[attempt.api].delete_command.format(
+            id=attempt.resource_id, project=record.project, zone=attempt.zone
+        )
         for attempt in ([] if record.sandbox else left)
     ]
     message = f"The deletion of {record.name} is not confirmed. {cause.message}"

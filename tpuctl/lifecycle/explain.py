@@ -1,6 +1,7 @@
 """A failure on the VM, explained from its log."""
 
 import contextlib
+import re
 from dataclasses import replace
 
 from tpuctl.agent.protocol import RESTART_NOTE, TaskState
@@ -10,11 +11,18 @@ from tpuctl.errors import ModelAccessError, ServerError, TpuctlError
 from tpuctl.lifecycle import logs
 from tpuctl.lifecycle.logs import LogSource
 from tpuctl.lifecycle.vm import Vm
+from tpuctl.preflight.project import nat_hint
+from tpuctl.recipe.accelerators import region_of
 from tpuctl.recipe.server_args import Args
 from tpuctl.state.record import Record
 
 _SCRIPT_LINES = 200  # a script that failed stopped there, and has survived whatever came long before
 _SILENT_SECONDS = 600  # one compile step logs within minutes
+_NO_INTERNET = re.compile(
+    r"timed out|Network is unreachable|i/o timeout|Client\.Timeout|Failed to connect|Could not connect"
+    r"|error sending request",
+    re.IGNORECASE,
+)
 _HUNG_HINT = "`tpuctl restart` starts it again. `tpuctl logs` shows what it did last."
 
 
@@ -51,6 +59,15 @@ def diagnosis(
         runs = [run for run in runs if run and RESTART_NOTE in run[-1]] or [[]]
     is_server = source.group == "servers"
     found = diagnose(runs[-1] if is_server else runs[-1][-_SCRIPT_LINES:], _args(record, source))
+    is_private = record.hosts and not record.hosts[0].is_public
+    if is_private and not is_server and _NO_INTERNET.search("\n".join([error.message, *runs[-1][-30:]])):
+        message = f"The VM has no public address, and cannot reach the internet.\n{error.message}"
+        return Diagnosis(
+            "no_internet",
+            message,
+            nat_hint(record.effective["tpu"]["network"], region_of(str(record.zone))),
+            found.log,
+        )
     # A hang is known only from silence, so the log may know better.
     if error.cause and (error.cause != "engine_hung" or not found.cause):
         return Diagnosis(error.cause, error.message, error.hint, found.log)

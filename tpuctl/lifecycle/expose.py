@@ -55,6 +55,11 @@ def expose(deployment: Deployment, wanted: Wanted) -> str | None:
         record, head = deployment.record, fleet.head
         if not (record.servers and record.ready_at):
             raise UsageError(f"{record.name} serves no model.", "Wait for `tpuctl up`, or load one.")
+        if record.is_borrowed:
+            raise UsageError(
+                "An existing TPU has no network tag of tpuctl's, so no rule could open it alone.",
+                "Use `tpuctl tunnel`.",
+            )
         deployment.require_tpu()
         gateway.follow_the_vm(deployment, head)
         before = deployment.record.exposure
@@ -74,19 +79,34 @@ def expose(deployment: Deployment, wanted: Wanted) -> str | None:
         tls = None
         if wanted.own_files or not before:
             exposure, tls = gateway.for_this_vm(deployment, exposure)
+        # What clients depend on changes last, so that no key is in force that was never shown.
+        first = before.model_copy(update={"port": port}) if before else exposure
+        last = exposure.model_copy(update={"key_hashes": [_hashed(key)]} if key else {})
         try:
             with step(deployment.context.emit, "Gateway") as line:
-                _apply(deployment, head, exposure, tls)
+                _apply(deployment, head, first, None if before else tls)
                 line.outcome = f"TLS on port {port}"
-            firewall.open_to(deployment, allow, port)
-            if key:  # last, so that no key is in force that was never shown
-                _apply(deployment, head, exposure.model_copy(update={"key_hashes": [_hashed(key)]}))
+            _open_the_firewall(deployment, before, last)
+            _apply(deployment, head, last, tls)
         except BaseException:
             with contextlib.suppress(TpuctlError):
-                restored = {"allow": before.allow, "port": before.port} if before else {}
-                _apply(deployment, head, before and exposure.model_copy(update=restored))
+                _apply(deployment, head, before)
             raise
         return key
+
+
+def _open_the_firewall(deployment: Deployment, before: Exposure | None, wanted: Exposure) -> None:
+    try:
+        firewall.open_to(deployment, wanted.allow, wanted.port, wanted.key_hashes)
+    except TpuctlError as error:
+        if not (before and (before.allow, before.port) == (wanted.allow, wanted.port)):
+            raise
+        # A leaked key must not outlive a missing permission.
+        deployment.context.warn(
+            f"The firewall rule could not be checked or told of a new key. {error.message} "
+            "Run this again once it can: until then, "
+            "a TPU that replaces this one may get the old key or none."
+        )
 
 
 def stop(deployment: Deployment) -> bool:

@@ -14,7 +14,7 @@ from tpuctl.errors import (
     as_error,
 )
 from tpuctl.lifecycle import down, logs
-from tpuctl.lifecycle.deployment import Deployment, billing
+from tpuctl.lifecycle.deployment import Deployment, all_clear, billing
 
 Verdict = Literal["delete", "keep"]
 Policy = Verdict | Callable[[Deployment, TpuctlError], Verdict]  # the function asks the user
@@ -62,7 +62,7 @@ def _clean_up(deployment: Deployment, error: TpuctlError, policy: Policy) -> Non
     patience = _PATIENCE_AFTER_SIGNAL if interrupted else down.PATIENCE_SECONDS
     (down.remove_withdrawn if record.ready_at else down.down)(deployment, patience=patience)
     error.billing = False
-    error.aftermath = "Nothing is left in the cloud, and nothing is billing."
+    error.aftermath = all_clear(record)
     if saved:
         error.aftermath += f" The logs are in {saved}."
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 
+from tpuctl.agent.protocol import fingerprint
 from tpuctl.cloud.provider import (
     ApiDisabledError,
     DeleteRefusedError,
@@ -22,7 +24,7 @@ _REMOVAL_SECONDS = 600
 _ROLE = "It needs roles/compute.securityAdmin in project {}."
 
 
-def open_to(deployment: Deployment, ranges: list[str], port: int) -> None:
+def open_to(deployment: Deployment, ranges: list[str], port: int, key_hashes: Sequence[str] = ()) -> None:
     record = deployment.record
     project, network = _network(record)
     tag = labels.network_tag(record)
@@ -33,7 +35,7 @@ def open_to(deployment: Deployment, ranges: list[str], port: int) -> None:
         ranges,
         port,
         tag,
-        {**labels.labels_for(record), labels.PROJECT: record.project},
+        {**labels.labels_for(record), labels.PROJECT: record.project, labels.KEYS: _mark(key_hashes)},
     )
     before = record.rule
 
@@ -63,6 +65,17 @@ def open_to(deployment: Deployment, ranges: list[str], port: int) -> None:
             raise
         note(unanswered=False)
         line.outcome = f"{rule.name} lets {', '.join(ranges)} reach port {port}"
+
+
+def is_for(deployment: Deployment, key_hashes: Sequence[str]) -> bool:
+    """The rule outlives a VM, so it can tell that another machine has since changed the key, or closed it."""
+    record = deployment.record
+    found = deployment.provider.firewall().get(_network(record)[0], labels.network_tag(record))
+    return bool(found and found.labels.get(labels.KEYS) == _mark(key_hashes))
+
+
+def _mark(key_hashes: Sequence[str]) -> str:
+    return fingerprint(list(key_hashes))
 
 
 def look_for_unrecorded(deployment: Deployment) -> None:

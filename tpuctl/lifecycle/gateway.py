@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpuctl.agent.protocol import Json
-from tpuctl.errors import UsageError
-from tpuctl.lifecycle import certificates, labels
+from tpuctl.errors import TpuctlError, UsageError
+from tpuctl.lifecycle import certificates, firewall, labels
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.vm import Vm
 from tpuctl.preflight.memory import context_length
@@ -51,8 +51,10 @@ def converge(deployment: Deployment, head: Vm, servers: Sequence[Server], keep: 
         route(deployment, head, servers, keep)
         return
     try:
+        if is_new and not firewall.is_for(deployment, exposure.key_hashes):
+            raise UsageError("Another machine has changed its key, or closed it.")
         exposure, tls = for_this_vm(deployment, exposure)
-    except UsageError as error:
+    except TpuctlError as error:
         deployment.context.warn(f"It is not exposed. {error.message} Run `tpuctl expose` again.")
         set_exposure(deployment, head, servers, None)
         return

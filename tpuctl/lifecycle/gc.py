@@ -63,7 +63,7 @@ def _has_no_tpu(context: Context, target: Target, rule: Rule, listing: Listing) 
             return False
         listing = read[0]
     its_own = [found for found in listing.resources if found.labels.get(labels.ID) == rule.labels[labels.ID]]
-    return not listing.unreachable and all(resource.is_dead for resource in its_own)
+    return not (listing.unreachable or listing.hidden) and all(resource.is_dead for resource in its_own)
 
 
 def _add_rule(sweep: Sweep, target: Target, rule: Rule) -> None:
@@ -123,6 +123,8 @@ def _judge(context: Context, target: Target, found: Found | None, record: Record
 
     if record and record.intent == "down":
         return leftover("its deletion was not finished", [], whole=True)
+    if record and record.is_borrowed:
+        return None
     if found and (deadline := _expired(context, target, found.main)):
         return leftover(f"expired at {deadline}", resources, whole=True, expired=True)
     given_up = [attempt.ref for attempt in record.withdrawn] if record else []

@@ -77,7 +77,9 @@ def _replace(deployment: Deployment) -> None:
 def _plan(deployment: Deployment) -> Plan:
     """The secrets come from this process's environment, which it has from the `up` that started it."""
     record = deployment.record
-    plan = make_plan(reload(record.recipe), reload(record.effective), record)
+    plan = make_plan(
+        reload(record.recipe), reload(record.effective), record, read_secret=deployment.provider.read_secret
+    )
     plan.ray_port = record.ray_port
     return plan
 

@@ -32,7 +32,8 @@ class Helper:
     def start(self, args: Sequence[str] = (), pass_fds: Sequence[int] = ()) -> Process:
         record = self._deployment.record
         # Only the guardian may have to set up a new TPU, so only it inherits the secrets.
-        hidden = [] if self._role == "guardian" else ["HF_TOKEN", *record.effective.get("secrets", [])]
+        listed = [one if isinstance(one, str) else one["from"] for one in record.effective.get("secrets", [])]
+        hidden = [] if self._role == "guardian" else ["HF_TOKEN", *listed]
         return self._deployment.context.spawn([self._role, record.id, *args], self.log, pass_fds, hidden)
 
     def ensure(self, args: Sequence[str] = ()) -> bool:

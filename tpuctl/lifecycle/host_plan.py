@@ -59,11 +59,20 @@ def own_chips(chips: Sequence[int]) -> dict[str, str]:
 def surroundings(recipe: Recipe) -> Surroundings:
     install = recipe.install
     shared = _FOR_RAY if accelerators.hosts_of(recipe.tpu.type) > 1 else []
+    mounted = [
+        *(disk.mount for disk in recipe.tpu.disks),
+        *(folder for _, folder, _ in install.bucket_mounts),
+    ]
+    taken = [mount.split(":")[1].rstrip("/") for mount in install.mounts if mount.startswith("/")]
+    mounted = [folder for folder in mounted if folder not in taken]
     return {
         "env": recipe.env,
         "docker": {
             "shm_size": install.shm_size,
-            "mounts": install.mounts,
+            "mounts": [
+                *(f"{folder}:{folder}" for folder in mounted),
+                *(m for m in install.mounts if m.startswith("/")),
+            ],
             "args": [*shared, *install.docker_args],
         },
     }
@@ -90,24 +99,29 @@ def steps(plan: Plan) -> list[StepSpec]:
         )
 
     first = ["files", "setup-host"]
+    if disks := [disk.model_dump() for disk in plan.recipe.tpu.disks]:
+        add("disks", "disks", {"disks": disks}, {}, [], [])
     if install.files:
         files = [
             {"to": up.to, "digest": digest}
             for up, digest in zip(install.files, plan.upload_digests, strict=True)
         ]
-        add("files", "files", {"files": files}, {}, [], [])
+        add("files", "files", {"files": files}, {}, [], ["disks"])
     if install.setup.host:
-        add("setup-host", "host_script", {"script": install.setup.host}, {}, ["files"], [])
+        add("setup-host", "host_script", {"script": install.setup.host}, {}, ["files"], ["disks"])
+    if install.bucket_mounts:  # after the script, which may install gcsfuse
+        add("buckets", "buckets", {"mounts": install.bucket_mounts}, {}, [], ["disks", "setup-host"])
+    ready = [*first, "disks", "buckets"]
     wheels = ["files"] if _installs_uploads(install) else []
     packages = {"packages": install.packages, "find_links": install.find_links}
     packages |= {"constraints": install.constraints} if install.constraints else {}
     params, hints = _installer(plan)
     if install.method == "docker":
-        add("install", "docker", params, hints, [], first)
+        add("install", "docker", params, hints, [], ready)
         if install.packages:
             add("packages", "docker_packages", packages, {}, [*wheels, "install"], [])
     else:
-        add("install", install.method, {**params, **packages}, hints, wheels, first)
+        add("install", install.method, {**params, **packages}, hints, wheels, ready)
     if install.setup.runtime:
         script = {"script": install.setup.runtime}
         add("setup-runtime", "runtime_script", script, {}, ["files", "install", "packages"], [])
@@ -136,9 +150,19 @@ def steps(plan: Plan) -> list[StepSpec]:
             wanted = {"repo": server.model, "revision": server.revision, "format": weights_format(server)}
             wanted |= {"into": server.download_dir} if server.download_dir else {}
             pinned = plan.pins.get(*model_pin(server)) or {}
-            add(weights_step(server), "hub_weights", wanted, {**pinned, "endpoint": plan.hub}, [], first)
+            add(weights_step(server), "hub_weights", wanted, {**pinned, "endpoint": plan.hub}, [], ready)
+        elif server.in_a_bucket:
+            wanted = {"url": server.model, "format": weights_format(server), "into": server.download_dir}
+            add(weights_step(server), "bucket_weights", wanted, {}, [], ready)
         else:
-            add(weights_step(server), "local_weights", {"path": server.model}, {}, first, ["setup-runtime"])
+            add(
+                weights_step(server),
+                "local_weights",
+                {"path": server.model},
+                {},
+                first,
+                [*ready, "setup-runtime"],
+            )
     return planned
 
 
@@ -193,7 +217,7 @@ def _server_spec(plan: Plan, group: list[Server], root: str, results: Results, s
 
 
 def _outside_paths(server: Server, weights: str) -> list[str]:
-    if server.from_hub:
+    if server.is_downloaded:
         return [weights] if server.download_dir else []
     # The files of a snapshot in a Hub cache are links into the folder above it.
     return [server.model.partition("/snapshots/")[0].rstrip("/")]

@@ -9,6 +9,7 @@ from tpuctl.state.record import Record
 
 FORMAT, ID, NAME, OWNER = "tpuctl-format", "tpuctl-id", "tpuctl-name", "tpuctl-owner"
 PROJECT = "tpuctl-project"  # of a firewall rule, which may be in another
+KEYS = "tpuctl-keys"  # of a firewall rule: it changes with the API key
 _FORMAT_VERSION = "1"
 
 

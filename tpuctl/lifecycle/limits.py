@@ -7,32 +7,33 @@ from typing import Literal
 from tpuctl.agent.limits import DEADLINE_KEY, SETTINGS_KEY, Settings, deadline_in, settings_in
 from tpuctl.agent.protocol import Json
 from tpuctl.clock import rfc3339, span
+from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import Node, Resource
 from tpuctl.errors import AccessError, CloudError, InstallError, RecipeError, TpuctlError, UsageError
 from tpuctl.events import step
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.lifecycle.startup import startup_script
 from tpuctl.lifecycle.vm import Fleet
-from tpuctl.recipe.models import LONGEST_FLEX_START, Recipe
+from tpuctl.recipe.models import LONGEST_FLEX_START, LONGEST_RUN, Recipe
 from tpuctl.state.record import Attempt, Record
 
 EnforcedBy = Literal["google", "watchdog", "none", "unknown"]
 
 
 def run_duration(record: Record, recipe: Recipe, capacity: str, now: datetime) -> int | None:
-    """Flex-start must have one. A replacement gets what is left of the first TPU's lifetime."""
-    if capacity != "flex-start":
+    """Where Google takes one. Flex-start must have one. A replacement gets what is left of the lifetime."""
+    shortest = DIALECTS[recipe.tpu.api].shortest_runs.get(capacity)
+    left = int((record.deadline - now).total_seconds()) if record.deadline else recipe.limits.lifetime
+    longest = LONGEST_FLEX_START if capacity == "flex-start" else LONGEST_RUN
+    if not shortest or (left is None and capacity != "flex-start"):
         return None
-    if record.deadline:
-        return min(max(int((record.deadline - now).total_seconds()), 1), LONGEST_FLEX_START)
-    return recipe.limits.lifetime or LONGEST_FLEX_START
+    return longest if left is None else min(max(left, shortest), longest)
 
 
 def metadata_for(record: Record, attempt: Attempt, recipe: Recipe) -> dict[str, str]:
-    location = f"projects/{record.project}/locations/{attempt.zone}"
     settings: Settings = {
         "deployment": record.id,
-        "resource": f"{location}/queuedResources/{attempt.resource_id}",
+        "resource": DIALECTS[attempt.api].resource_name(record.project, attempt.ref),
         "claim": recipe.limits.claim,
         "lifetime": recipe.limits.lifetime,
         "idle": recipe.limits.idle,
@@ -111,6 +112,16 @@ def arm(deployment: Deployment, recipe: Recipe, fleet: Fleet) -> None:
             record.deadline = expires_at(node) or deadline
             record.enforced_by = enforced_by(node, watchdog)
         _require_enforcement(deployment, recipe, watchdog)
+        googles, lifetime = googles_deadline(node), recipe.limits.lifetime
+        if (
+            googles
+            and attempt.run_duration
+            and not record.recreations
+            and (lifetime or LONGEST_FLEX_START) > attempt.run_duration
+        ):
+            deployment.context.warn(
+                f"Google still ends this TPU at {rfc3339(googles)}: that was fixed when it was made."
+            )
         line.outcome = describe(record)
 
 
@@ -126,6 +137,10 @@ def describe(record: Record) -> str:
 
 def extend(deployment: Deployment, seconds: int) -> None:
     """Move the live node's deadline. It has moved only once it has been read back."""
+    if deployment.record.is_borrowed:
+        raise UsageError(
+            f"The TPU of {deployment.record.name} is not tpuctl's, and has no deadline of its making."
+        )
     resource = deployment.require_tpu()
     node, name = _node(resource), deployment.record.name
     current, googles = expires_at(node), googles_deadline(node)
@@ -134,7 +149,7 @@ def extend(deployment: Deployment, seconds: int) -> None:
     wanted = max(current, deployment.context.clock.now()) + timedelta(seconds=seconds)
     if googles and wanted > googles:
         raise UsageError(
-            f"Google ends this flex-start TPU at {rfc3339(googles)}, and that cannot be moved.",
+            f"Google ends this TPU at {rfc3339(googles)}, and that cannot be moved.",
             "Start a new deployment with a longer limits.lifetime.",
         )
     node = deployment.provider.change_metadata(resource.ref, lambda _: {DEADLINE_KEY: rfc3339(wanted)})
@@ -195,10 +210,12 @@ def _require_enforcement(deployment: Deployment, recipe: Recipe, watchdog: Json)
         "The watchdog that enforces the limits does not start on the VM.", or_else
     )
     if watchdog["running"]:
+        dialect = DIALECTS[recipe.tpu.api]
         error = AccessError(
-            f"The limits cannot hold: the VM's service account ({account or 'none'}) lacks tpu.nodes.delete.",
+            "The limits cannot hold: "
+            f"the VM's service account ({account or 'none'}) lacks {dialect.delete_permission}.",
             f"Grant the role: gcloud projects add-iam-policy-binding {record.project} "
-            f"--member serviceAccount:{account or 'EMAIL'} --role roles/tpu.admin\n{or_else}",
+            f"--member serviceAccount:{account or 'EMAIL'} --role {dialect.delete_role}\n{or_else}",
         )
     if recipe.limits.enforce == "strict":
         raise error

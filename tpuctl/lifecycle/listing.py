@@ -1,6 +1,7 @@
 """Every deployment: those on record here, and those that only their labels tell of."""
 
 from tpuctl.cloud.provider import Listing, Target
+from tpuctl.errors import TpuctlError
 from tpuctl.lifecycle import discovery
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
@@ -25,7 +26,7 @@ def list_all(
             summaries += [summarise(Deployment(context, record), "unknown") for record in records]
             continue
         listing, mine = read
-        unreachable += listing.unreachable
+        unreachable += [*listing.unreachable, *listing.hidden]
         summaries += [_recorded(context, record, listing) for record in records]
         summaries += [
             _unrecorded(context, found)
@@ -40,6 +41,13 @@ def _recorded(context: Context, record: Record, listing: Listing) -> Summary:
     resource = next((r for r in listing.resources if record.current and r.ref == record.current.ref), None)
     if not resource and record.zone in listing.unreachable:
         return summarise(deployment, "unknown")
+    if (
+        not resource and record.current and record.state != "deleted"
+    ):  # a listing has no borrowed or vanished ones
+        try:
+            resource = context.cloud(record.target).get(record.current.ref)
+        except TpuctlError:
+            return summarise(deployment, "unknown")
     last_seen = "starting" if record.state in ("queued", "provisioning") else record.state
     return summarise(
         deployment, cloud_state(deployment, resource) or last_seen, resource.detail if resource else None

@@ -10,13 +10,15 @@ from tpuctl.errors import RecipeError, ServerError, TpuctlError, UsageError
 from tpuctl.events import step
 from tpuctl.lifecycle import defaults, gateway, host_plan, setup
 from tpuctl.lifecycle.deployment import Deployment
+from tpuctl.lifecycle.pins import Pins
 from tpuctl.lifecycle.plan import Plan
 from tpuctl.lifecycle.serve import Serving, records_of
 from tpuctl.lifecycle.vm import Fleet, Vm
-from tpuctl.recipe import accelerators
+from tpuctl.recipe import accelerators, sharing
 from tpuctl.recipe.loader import reload
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
+from tpuctl.state.files import is_held
 from tpuctl.state.record import Record
 
 _RECONNECT_SECONDS = 120
@@ -39,7 +41,7 @@ def changing(deployment: Deployment) -> Iterator[Fleet]:
 
 
 def free_port(record: Record) -> int:
-    taken = [entry["port"] for entry in record.recipe["serve"]]
+    taken = [entry["port"] for entry in [*record.recipe["serve"], *record.unloaded]]
     return next(port for port in itertools.count(_FIRST_PORT) if port not in taken)
 
 
@@ -52,13 +54,12 @@ def with_loaded(requested: Recipe, record: Record) -> tuple[Recipe, list[str]]:
     ]
     if not loaded:
         return requested, []
-    shape = accelerators.lookup(requested.tpu.type)
     wanted, left_out = [*stated["serve"], *loaded], []
-    for entry in [entry for entry in stated["serve"] if name_of(entry) in map(name_of, record.unloaded)]:
-        if shape and sum(one["chips"] or shape.chips for one in wanted) > shape.chips:
-            wanted.remove(entry)
-            left_out.append(name_of(entry))
     try:
+        for entry in [entry for entry in stated["serve"] if name_of(entry) in map(name_of, record.unloaded)]:
+            if not _all_have_a_seat(reload({**stated, "serve": wanted}), record, entry):
+                wanted.remove(entry)
+                left_out.append(name_of(entry))
         return reload({**stated, "serve": wanted}), left_out
     except ValueError as error:
         raise RecipeError(
@@ -68,15 +69,43 @@ def with_loaded(requested: Recipe, record: Record) -> tuple[Recipe, list[str]]:
         ) from error
 
 
+def _all_have_a_seat(recipe: Recipe, record: Record, returning: dict[str, Any]) -> bool:
+    """With none that is running moved."""
+    if recipe.serve[0].kind.shares_a_process:
+        return True
+    plan = Plan(recipe, recipe, Pins(record.pins), "", record)
+    return bool(returning["chips"]) and defaults.seats(plan, may_move=False) is not None
+
+
+def with_its_ports(requested: Recipe, record: Record) -> Recipe:
+    """A port that the recipe leaves open stays, so that removing one entry restarts no other."""
+    had = {name_of(entry): entry["port"] for entry in record.recipe.get("serve", [])}
+    loaded = [had[name] for name in record.loaded if name in had]
+    return requested.model_copy(update={"serve": sharing.keeping_ports(requested.serve, had, loaded)})
+
+
+def follow_the_vm(deployment: Deployment) -> None:
+    """Before planning. A VM that does not answer is for the command itself to report."""
+    record = deployment.record
+    if record.ready_at and record.hosts and record.hosts[0].host_key and not is_held(deployment.lock_file):
+        with contextlib.suppress(TpuctlError), Fleet(deployment, timeout=5) as fleet:
+            _follow_the_vm(deployment, fleet.head)
+
+
 def name_of(entry: dict[str, Any]) -> str:
     return str(entry["name"] or entry["model"])
 
 
 def require_room(plan: Plan) -> None:
     *others, new = plan.recipe.serve
-    if new.kind.shares_a_process:
-        return
     assert plan.before
+    if new.kind.shares_a_process:
+        if others and others[0].args != plan.before.effective["serve"][0]["args"]:
+            raise RecipeError(
+                f"Only dtype is a model's own. The other args are those of the {new.engine} that is running.",
+                "Change them with: tpuctl restart --set serve.args.NAME=VALUE",
+            )
+        return
     whole = [name_of(entry) for entry in plan.before.recipe["serve"] if not entry["chips"]]
     if whole:
         raise RecipeError(
@@ -176,7 +205,11 @@ def _drain(deployment: Deployment, head: Vm, plan: Plan, leaving: Server, patien
     with step(deployment.context.emit, "Drain") as line:
         for _ in deployment.context.clock.polls(patience, slowest=0.5):
             passing = gateway.route(deployment, head, plan.recipe.serve).get(leaving.served_name, 0)
-            if not (left := int(max(passing, sum(head.call("gauges", gauges)["metrics"].values())))):
+            read = head.call("gauges", gauges)
+            # With neither a gateway nor metrics, an open connection is all the sign that there is.
+            is_opaque = not (deployment.record.gateway_port or leaving.kind.idle_gauges or plan.recipe.serve)
+            direct = read.get("connections", 0) if is_opaque else sum(read["metrics"].values())
+            if not (left := int(max(passing, direct))):
                 return
             line.progress(f"{left} requests are running")
         line.outcome = f"{left} requests are cut off"

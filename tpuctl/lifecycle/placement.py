@@ -13,8 +13,9 @@ def place(recipe: Recipe, existing: Record | None, sandbox: bool) -> Recipe:
     """A deployment keeps what it has, so switching gcloud's configuration does not move it."""
     tpu = recipe.tpu
     shape = accelerators.lookup(tpu.type)
-    kept = existing.effective["tpu"] if existing and existing.accelerator == tpu.type else {}
+    kept = existing.effective["tpu"] if existing and tpu.type in ("", existing.accelerator) else {}
 
+    kept = kept if kept.get("api") == tpu.api else {}
     project = tpu.project or (existing and existing.project)
     project = project or (SANDBOX_PROJECT if sandbox else gcloud_config.project())
     if not project:
@@ -23,11 +24,30 @@ def place(recipe: Recipe, existing: Record | None, sandbox: bool) -> Recipe:
     zones = (
         tpu.zones or kept.get("zones") or ([configured] if configured else shape and [shape.family.zones[0]])
     )
-    runtime = tpu.runtime_version or kept.get("runtime_version") or (shape and shape.family.runtime)
-    if not zones or not runtime:
+    runtime = (
+        tpu.runtime_version
+        or kept.get("runtime_version")
+        or (shape and accelerators.runtime_of(shape, tpu.api))
+    )
+    if tpu.existing and not zones:
+        raise RecipeError(f"Say where {tpu.existing} is.", "Set tpu.zone, or pass --zone.")
+    if not zones or not (runtime or tpu.existing):
         raise RecipeError(f"tpuctl has no defaults for {tpu.type}.", "Set tpu.zone and tpu.runtime_version.")
-    placed = tpu.model_copy(update={"project": project, "zones": zones, "runtime_version": runtime})
-    return recipe.model_copy(update={"tpu": placed})
+    placed = tpu.model_copy(
+        update={"project": project, "zones": zones, "runtime_version": None if tpu.existing else runtime}
+    )
+    try:
+        for zone in zones:
+            placed.subnetwork_in(zone)
+    except ValueError as error:
+        raise RecipeError(f"tpu: {error}.") from None
+    servers = [
+        server.model_copy(update={"download_dir": server.download_dir or recipe.cache.weights})
+        if server.is_downloaded
+        else server
+        for server in recipe.serve
+    ]
+    return recipe.model_copy(update={"tpu": placed, "serve": servers})
 
 
 def no_project() -> UsageError:

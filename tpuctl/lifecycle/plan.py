@@ -3,19 +3,21 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpuctl.engines.base import Engine
 from tpuctl.engines.registry import ENGINES
 from tpuctl.errors import ModelAccessError, RecipeError
+from tpuctl.lifecycle import secret_values
 from tpuctl.lifecycle.pins import Pins
 from tpuctl.preflight import model_access
 from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.known_models import known_facts
 from tpuctl.preflight.model_access import find_token, hub_endpoint
 from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.recipe.loader import reload
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
@@ -43,7 +45,9 @@ class Plan:
     @property
     def token(self) -> str | None:
         """A Hub that only the recipe names gets the user's token only if the recipe lists that too."""
-        return find_token() if self.hub == hub_endpoint() or HF_TOKEN in self.recipe.secrets else None
+        if any(secret.name == HF_TOKEN != secret.source for secret in self.recipe.secrets):
+            return self.secret_values.get(HF_TOKEN)
+        return find_token() if self.hub == hub_endpoint() or HF_TOKEN in self.recipe.secret_names else None
 
     @property
     def engine(self) -> Engine:
@@ -79,16 +83,22 @@ def model_pin(server: Server) -> tuple[str, list[str | None]]:
 
 
 def look_up_models(
-    requested: Recipe, recipe: Recipe, existing: Record | None, has_tpu: bool = False, hub: str | None = None
+    requested: Recipe,
+    recipe: Recipe,
+    existing: Record | None,
+    has_tpu: bool = False,
+    hub: str | None = None,
+    secrets: Mapping[str, str] | None = None,
 ) -> Plan:
     """The start of a plan, which is all that the checks need."""
     hub = hub or recipe.env.get("HF_ENDPOINT") or hub_endpoint()
     plan = Plan(requested, recipe, Pins(existing.pins if existing else {}), hub.rstrip("/"), existing)
+    plan.secret_values = dict(secrets or {})
     for server in recipe.serve:
-        if not server.from_hub:
-            continue
         if existing and (recorded := existing.model_facts.get(plan.version_of(server))):
             plan.facts[plan.version_of(server)] = recorded
+        if not server.from_hub:
+            continue
         served = existing.recipe.get("serve", []) if existing and existing.ready_at else []
         is_known = plan.pins.get(*model_pin(server)) or any(
             (s["model"], s["revision"]) == (server.model, server.revision) for s in served
@@ -105,12 +115,16 @@ def make_plan(
     has_tpu: bool = False,
     vm_has_secrets: bool = False,
     with_files: bool = True,
+    *,
+    read_secret: secret_values.ReadSecret,
 ) -> Plan:
-    plan = look_up_models(requested, recipe, existing, has_tpu)
+    on_the_vm = reload(existing.effective).secret_names if existing and vm_has_secrets else []
+    held = secret_values.read(recipe, read_secret, on_the_vm)
+    plan = look_up_models(requested, recipe, existing, has_tpu, secrets=held)
     plan.upload_digests = (
         existing.upload_digests if existing and not with_files else _upload_digests(recipe, existing)
     )
-    _read_secrets(plan, existing.effective["secrets"] if existing and vm_has_secrets else [])
+    _require_secrets(plan, on_the_vm)
     # None where the Hub could not be asked: the VM may need the token then.
     needs = {
         server.model: (plan.pins.get(*model_pin(server)) or {}).get("needs_token")
@@ -118,17 +132,17 @@ def make_plan(
         if server.from_hub
     }
     plan.needs_token = [model for model, needed in needs.items() if needed]
-    if HF_TOKEN in recipe.secrets or any(needed is not False for needed in needs.values()):
+    if HF_TOKEN in recipe.secret_names or any(needed is not False for needed in needs.values()):
         plan.secret_names.append(HF_TOKEN)
         if token := plan.token:
             plan.secret_values[HF_TOKEN] = token
     return plan
 
 
-def _read_secrets(plan: Plan, on_the_vm: list[str]) -> None:
-    plan.secret_names = [name for name in dict.fromkeys(plan.recipe.secrets) if name != HF_TOKEN]
-    plan.secret_values = {name: os.environ[name] for name in plan.secret_names if os.environ.get(name)}
-    missing = [name for name in plan.secret_names if name not in plan.secret_values and name not in on_the_vm]
+def _require_secrets(plan: Plan, on_the_vm: list[str]) -> None:
+    plan.secret_names = [name for name in plan.recipe.secret_names if name != HF_TOKEN]
+    at_hand = [HF_TOKEN, *plan.secret_values, *on_the_vm]
+    missing = [secret.source for secret in plan.recipe.secrets if secret.name not in at_hand]
     key = plan.secret_values.get("VLLM_API_KEY", "")
     if not (key.isascii() and key.isprintable() and key == key.strip()):
         raise RecipeError(

@@ -4,8 +4,9 @@ import posixpath
 import uuid
 from typing import Any
 
-from tpuctl.agent.layout import MODELS, weights_folder
-from tpuctl.cloud import tpu_wire
+from tpuctl.agent.layout import MODELS, bucket_folder, weights_folder
+from tpuctl.cloud.dialects import DIALECTS
+from tpuctl.cloud.endpoints import base_url
 from tpuctl.lifecycle import acquire, defaults, host_plan, request
 from tpuctl.lifecycle.plan import Plan, model_pin
 from tpuctl.preflight import sizing
@@ -30,7 +31,8 @@ def requests(plan: Plan, record: Record, endpoint: str) -> list[dict[str, Any]]:
             attempt.request_id = str(uuid.UUID(int=0))
             record.resources.append(attempt)
             wanted = request.tpu_request(record, attempt, recipe, _PUBLIC_KEY)
-            found.append({**tpu_wire.create_call(endpoint, record.project, wanted), "round": number})
+            api = base_url(attempt.api, endpoint, record.sandbox)
+            found.append({**DIALECTS[attempt.api].create_call(api, record.project, wanted), "round": number})
     return found
 
 
@@ -47,9 +49,13 @@ def commands(plan: Plan) -> list[list[str]]:
 
 
 def _weights_path(plan: Plan, server: Server) -> str:
-    if not server.from_hub:
+    if not server.is_downloaded:
         return server.model
     commit = (plan.pins.get(*model_pin(server)) or {}).get("commit", "COMMIT")
     parent = (server.download_dir or MODELS).removeprefix("~/")
-    name = weights_folder(server.model, commit, host_plan.weights_format(server))
+    name = (
+        bucket_folder(server.model)
+        if server.in_a_bucket
+        else weights_folder(server.model, commit, host_plan.weights_format(server))
+    )
     return posixpath.join("/home", plan.recipe.ssh.user, parent, name)

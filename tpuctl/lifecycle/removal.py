@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from tpuctl.cloud.provider import DeleteRefusedError, ResourceState
 from tpuctl.errors import CloudUnavailableError, TpuctlError
-from tpuctl.lifecycle import labels
+from tpuctl.lifecycle import borrowing, labels
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.state.record import Attempt
 
@@ -33,10 +33,13 @@ class Removal:
         ):  # by another command
             deployment.record = record
             return True
+        if attempt.borrowed:
+            borrowing.leave(deployment, attempt)
+            return self._absent(attempt)
         never_sent = attempt.outcome == "pending" and not attempt.sent_at
         resource = None if never_sent else deployment.look(attempt)
-        if resource is None:
-            return self._absent(attempt)
+        if resource is None or resource.is_gone:
+            return self._absent(deployment.record.attempt(self._resource_id) if resource else attempt)
         if resource.labels.get(labels.ID, deployment.record.id) != deployment.record.id:
             raise TpuctlError(
                 f"{self._resource_id} carries another deployment's label, so it was left alone."
@@ -50,7 +53,7 @@ class Removal:
             try:
                 deployment.provider.delete(attempt.ref)
             except CloudUnavailableError:
-                if resource.detail != "DELETING":
+                if resource.detail not in ("DELETING", "STOPPING"):
                     raise
             self.accepted, self._asked_at = not provisioning, self._clock.monotonic()
         # Google's refusal may come late, so only a change of state shows that it has begun.

@@ -14,6 +14,6 @@ def short_lived(recipe: Recipe, name: str | None, lifetime: int | None = None) -
     return recipe.model_copy(
         update={
             "name": name or f"{recipe.name[:33].rstrip('-')}-{secrets.token_hex(3)}",
-            "limits": recipe.limits.model_copy(update={"lifetime": lifetime}),
+            "limits": recipe.limits.model_copy(update={} if recipe.tpu.existing else {"lifetime": lifetime}),
         }
     )

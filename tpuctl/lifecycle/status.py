@@ -91,7 +91,9 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         owner=record.owner,
         detail=detail,
         tunnel=("connected" if link.connected else "reconnecting") if link else None,
-        exposed_url=gateway.public_url(record),
+        exposed_url=None
+        if (state or record.state) in ("deleted", "deleting", "preempted")
+        else gateway.public_url(record),
         resolved={key: pin.value for key, pin in record.pins.items()},
     )
 
@@ -276,6 +278,17 @@ def _vm_state(record: Record, report: Json, working: bool) -> tuple[State, str |
             if _is_hung(record, task):
                 return "failed", f"{label}: {_HUNG}"
             return "starting", f"{label}: {task.get('detail') or 'running'}"
+    routes = report["routes"]
+    if (
+        not working
+        and routes is not None
+        and (cut := [s.name for s in record.servers if s.name not in routes])
+    ):
+        return (
+            "failed",
+            f"No request reaches {cut[0]}, as after an unload that was cut short. Unload it again, "
+            "or run `tpuctl up`.",
+        )
     if record.gateway_port and report["gateway"]["status"] != "running" and not working:
         return (
             "failed",

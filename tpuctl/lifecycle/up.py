@@ -17,7 +17,7 @@ from tpuctl.errors import (
     UsageError,
 )
 from tpuctl.events import step
-from tpuctl.lifecycle import cluster, down, labels, limits, setup, timeline
+from tpuctl.lifecycle import borrowing, cluster, down, labels, limits, login, setup, timeline
 from tpuctl.lifecycle.acquire import acquire
 from tpuctl.lifecycle.context import Context
 from tpuctl.lifecycle.deployment import Deployment
@@ -33,7 +33,7 @@ from tpuctl.state.record import Phase, Record
 
 RECREATIONS = 5
 # What Google fixes when it creates the TPU.
-_SHAPE = ("tpu.", "ssh.user")
+_SHAPE = ("tpu.", "ssh.user", "ssh.key_file")
 
 
 def new_deployment(context: Context, plan: Plan, target: Target) -> Deployment:
@@ -58,6 +58,8 @@ def new_record(context: Context, plan: Plan, target: Target, deployment_id: str,
         ssh_user=recipe.ssh.user,
         recipe=plan.requested.to_json(),
         effective=recipe.to_json(),
+        model_facts=plan.facts,
+        enforced_by="none" if recipe.tpu.existing else None,
     )
 
 
@@ -71,7 +73,10 @@ def up(
             _adopt(deployment, plan)
             while True:
                 try:
-                    acquire(deployment, plan.recipe, only_queue)
+                    if plan.recipe.tpu.existing:
+                        borrowing.enter(deployment, plan.recipe)
+                    else:
+                        acquire(deployment, plan.recipe, only_queue)
                     if not only_queue:
                         _converge(deployment, plan, restart=False)
                     return phases
@@ -114,7 +119,8 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
         with step(context.emit, "SSH") as line:
             line.changed = not all(host.host_key for host in deployment.record.hosts)
             fleet.each(lambda vm: vm.connect(line.progress))
-            line.outcome = f"{deployment.record.ssh_user}@{deployment.record.hosts[0].address}"
+            line.outcome = f"{login.user_of(deployment.record)}@{deployment.record.hosts[0].address}"
+            line.outcome += ", by OS Login" if deployment.record.logs_in_by == "os-login" else ""
             line.outcome += f", and {len(fleet.vms) - 1} more" if len(fleet.vms) > 1 else ""
         if deployment.record.servers and not any(
             attempt.was_ready for attempt in deployment.record.contenders
@@ -127,7 +133,8 @@ def _converge(deployment: Deployment, plan: Plan, restart: bool) -> None:
         before = applied(deployment.record)
         # Google can take many seconds over the limits, and on a fresh VM no work is at stake if they fail.
         early = None if deployment.record.servers else setup.begin(deployment, plan, fleet)
-        limits.arm(deployment, plan.recipe, fleet)
+        if not deployment.record.is_borrowed:
+            limits.arm(deployment, plan.recipe, fleet)
         started = setup.begin(deployment, plan, fleet) if early is None else early
         try:
             root, results = setup.finish(deployment, plan, fleet, started, deadline)
@@ -163,7 +170,7 @@ def _clear_the_way(deployment: Deployment, plan: Plan, recovering: bool) -> None
     alive = any(
         _is_alive(resource) if resource else attempt.outcome == "pending" for attempt, resource in seen
     )
-    if alive or plan.recipe.tpu.project != record.project:
+    if alive or plan.recipe.tpu.project != record.project or (record.is_borrowed and seen):
         require_it_can_change(deployment.context, deployment.record, plan)
         return
     preempted = bool(found and found.state is ResourceState.PREEMPTED)
@@ -256,6 +263,8 @@ def _adopt(deployment: Deployment, plan: Plan) -> None:
         record.unloaded = [
             entry for entry in record.unloaded if (entry["name"] or entry["model"]) not in served
         ]
+        if not record.contenders:  # a new TPU may have another way in
+            record.logs_in_by = None
         record.accelerator, record.ssh_user = plan.recipe.tpu.type, plan.recipe.ssh.user
         record.pins, record.upload_digests = plan.pins.with_recorded(), plan.upload_digests
         record.model_facts |= plan.facts

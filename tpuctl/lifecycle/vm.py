@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Self, TypeVar
 
 from tpuctl.agent.protocol import Json
@@ -15,15 +16,18 @@ from tpuctl.errors import (
     TpuctlError,
     UsageError,
 )
+from tpuctl.lifecycle import login, route
 from tpuctl.lifecycle.deployment import Deployment
 from tpuctl.ssh import agent_client
 from tpuctl.ssh.agent_client import Answer
-from tpuctl.ssh.connection import Address, Connection, KeyRefusedError
+from tpuctl.ssh.connection import Connection, KeyRefusedError
 from tpuctl.state.record import HostRecord
 
 T = TypeVar("T")
 BOOT_SECONDS = 600.0
 _KEY_SECONDS = 180  # for the guest agent to create the user, and to replace the image's host keys
+_IMPORT_SECONDS = 15  # for OS Login to know a new key
+_DOUBT_SECONDS = 30  # of refusals, after which OS Login is tried although it seemed to be off
 _THREADS = 16
 _CALL_TRIES = 4
 
@@ -34,14 +38,18 @@ class Vm:
         self.worker = worker
         self._patience = patience
         self._timeout = timeout
+        self._refused_for = 0.0
         self._connection: Connection | None = None
         self._session: agent_client.Session | None = None
 
     def connect(self, on_wait: Callable[[str], None] | None = None) -> Connection:
         if self._connection and self._connection.is_open:
             return self._connection
+        self._host()
+        patience = max(self._patience, _IMPORT_SECONDS if login.prepare(self._deployment) else 0)
         refused_since = None
-        for waited in self._deployment.context.clock.polls(self._patience, slowest=1):
+        for waited in self._deployment.context.clock.polls(patience, slowest=1):
+            self._refused_for = 0 if refused_since is None else waited - refused_since
             try:
                 self._connection = self._try_twice()
                 return self._connection
@@ -52,11 +60,16 @@ class Vm:
                 impostor = isinstance(problem, HostKeyError) and self._host().host_key
                 if impostor or waited - refused_since > _KEY_SECONDS:
                     break
-            if not self._patience:
+            if not (self._patience or isinstance(problem, KeyRefusedError)):
                 break
             if on_wait:
                 on_wait(f"waiting for the VM: {problem.message}")
-        problem.hint = problem.hint or "Check that the network's firewall lets this machine reach port 22."
+        usual = (
+            login.HINT
+            if isinstance(problem, KeyRefusedError)
+            else route.hint(self._deployment.record, self._host())
+        )
+        problem.hint = problem.hint or usual
         raise problem
 
     def call(self, operation: str, request: Json | None = None, timeout: float = 120) -> Json:
@@ -131,10 +144,33 @@ class Vm:
             self._deployment.record.attempt(self._host().resource_id).ref, self.worker
         )
 
+    def _log_in(self, host: HostRecord, trusted: list[str]) -> Connection:
+        deployment, by = self._deployment, self._deployment.record.logs_in_by
+        address = route.address_of(deployment, host, login.user_of(deployment.record))
+        try:
+            connection = Connection(address, trusted, self._timeout)
+        except KeyRefusedError as refusal:
+            # OS Login ignores keys in metadata, and not every account may ask whether it is on.
+            if host.host_key or by == "os-login" or (by == "metadata" and self._refused_for < _DOUBT_SECONDS):
+                raise
+            try:
+                login.renew(deployment)
+            except TpuctlError as error:
+                refusal.hint = (
+                    f"OS Login may be on, and could not be tried. {error.message} {error.hint or ''}"
+                )
+                raise refusal from error
+            assert deployment.record.imported_key
+            connection = Connection(
+                replace(address, user=deployment.record.imported_key.user), trusted, self._timeout
+            )
+            by = "os-login"
+        login.note_success(deployment, by == "os-login")
+        return connection
+
     def _open(self, trusted: list[str]) -> Connection:
         deployment, host = self._deployment, self._host()
-        address = Address(host.address, host.port, deployment.record.ssh_user, deployment.key_file)
-        connection = Connection(address, trusted, self._timeout)
+        connection = self._log_in(host, trusted)
         if connection.host_key != host.host_key:
             if not (trusted or self.worker):
                 deployment.context.say(

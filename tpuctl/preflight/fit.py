@@ -27,6 +27,7 @@ class Fit:
     facts: ModelFacts
     tpu: Accelerator
     args: Args  # with the defaults
+    disk_is_sized: bool = False  # for the weights
 
     def checks(self, env: Mapping[str, str], chip_hour: float | None) -> list[Check]:
         if _devices_used(self.args) > self.tpu.devices and not self.server.launcher:
@@ -149,6 +150,8 @@ class Fit:
             return Check(
                 "disk", "pass", f"{gib(size)} of weights go to {self.server.download_dir}, or else to memory."
             )
+        if self.disk_is_sized:
+            return Check("disk", "pass", f"The boot disk is sized for {gib(size)} of weights.")
         if size <= (_BOOT_DISK_GIB - _SYSTEM_GIB - _INSTALL_GIB) * GIB:
             return Check(
                 "disk", "pass", f"{gib(size)} of weights fit the boot disk, beside the install or image."
@@ -200,7 +203,7 @@ def across_hosts(args: Args, tpu: Accelerator, layers: int) -> list[Check]:
 
 
 def without_facts(server: Server, tpu: Accelerator) -> list[Check]:
-    why = "its shape could not be read" if server.from_hub else "it is on the VM"
+    why = "its shape could not be read" if server.is_downloaded else "it is on the VM"
     unchecked = Check.not_made(
         "fit",
         f"that {server.model} fits: {why}.",

@@ -8,7 +8,8 @@ from tpuctl.clock import span
 from tpuctl.errors import UsageError
 from tpuctl.preflight.check import Check
 from tpuctl.recipe import accelerators, tree
-from tpuctl.recipe.models import Capacity, Recipe
+from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.tpu import Capacity
 
 _SHIPPED = Path(__file__).with_name("prices.yaml")
 _FORM = "Write the price of one chip for one hour, like: v6e: {us-east5: {on-demand: 2.70, date: 2026-08}}"

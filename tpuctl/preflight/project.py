@@ -5,11 +5,13 @@ import json
 import re
 from collections.abc import Callable
 
+from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import ApiDisabledError, Provider, Survey, ZoneBarredError
 from tpuctl.errors import CredentialsError, QuotaError, TpuctlError
 from tpuctl.preflight.check import Check, Started
 from tpuctl.recipe import accelerators
-from tpuctl.recipe.models import Recipe, Tpu
+from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.tpu import Tpu
 
 SECONDS = 12
 _BUCKET = re.compile(r"gs://([a-z0-9][\w.-]{1,220}[a-z0-9])")
@@ -18,15 +20,18 @@ _MOST_BUCKETS = 8
 
 def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
     tpu = recipe.tpu
-    found, survey = check_login(provider, str(tpu.project), tpu.zones[0])
+    found, survey = check_login(provider, str(tpu.project), tpu.zones[0], tpu.api)
     if not survey:
         return found
     buckets = list(dict.fromkeys(_BUCKET.findall(json.dumps(recipe.to_json()))))[:_MOST_BUCKETS]
     work = {
         "zone": functools.partial(_zones, survey, tpu),
         "quota": functools.partial(_quota, survey, tpu),
+        **({} if tpu.public_ip else {"nat": functools.partial(_nat, survey, tpu)}),
         **{f"bucket {name}": functools.partial(_bucket, survey, name, tpu.zones) for name in buckets},
     }
+    if tpu.existing:
+        del work["zone"], work["quota"]
     started = {
         what: Started(functools.partial(_or_warning, what, one), SECONDS / 2) for what, one in work.items()
     }
@@ -35,9 +40,9 @@ def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
     ]
 
 
-def check_login(provider: Provider, project: str, zone: str) -> tuple[list[Check], Survey | None]:
+def check_login(provider: Provider, project: str, zone: str, api: str) -> tuple[list[Check], Survey | None]:
     """One call shows both that the credentials are good and that the API is on."""
-    account, survey = provider.account(), provider.survey()
+    account, survey = provider.account(), provider.survey(api)
     login = Check("credentials", "pass", f"Signed in as {account}.")
     try:
         survey.types_in(zone)
@@ -49,18 +54,24 @@ def check_login(provider: Provider, project: str, zone: str) -> tuple[list[Check
         return [login, Check.failed("api", error)], None
     except TpuctlError as error:
         return [Check.not_made("api", f"project {project}, as {account}. {error.message}", error.hint)], None
-    return [login, Check("api", "pass", f"The TPU API is on in project {project}.")], survey
+    return [login, Check("api", "pass", f"The {DIALECTS[api].title} is on in project {project}.")], survey
 
 
 def check_runtime(tpu: Tpu) -> Check:
     """Google accepts a runtime of another generation, and JAX fails on it later."""
     shape, runtime = accelerators.lookup(tpu.type), tpu.runtime_version
+    if tpu.existing:
+        return Check("runtime", "pass", f"That of {tpu.existing}, as it is.")
     if not shape:
         return Check.not_made("runtime", f"{runtime} for a generation that tpuctl does not know.")
-    right = shape.family.runtime
+    right = accelerators.runtime_of(shape, tpu.api)
     if runtime in (None, right):
         return Check("runtime", "pass", f"{right} is the runtime for {tpu.type}.")
     hint = f"Remove tpu.runtime_version, and tpuctl uses {right}."
+    if (tpu.api == "compute") != ("/" in str(runtime)):
+        return Check(
+            "runtime", "fail", f"{runtime} is not how the {DIALECTS[tpu.api].title} names an image.", hint
+        )
     if runtime not in {family.runtime for family in accelerators.FAMILIES.values()}:
         return Check.not_made("runtime", f"that runtime {runtime} suits {tpu.type}.", hint)
     if shape.generation == "v6e":  # the one mismatch that is known to fail
@@ -141,6 +152,28 @@ def _quota(survey: Survey, tpu: Tpu) -> Check:
         f"Try another zone or capacity, or ask at https://console.cloud.google.com/iam-admin/quotas?project={tpu.project}",
         QuotaError,
     )
+
+
+def nat_hint(network: str, region: str) -> str:
+    return (
+        f"Add Cloud NAT: gcloud compute routers create nat --network {network.rpartition('/')[2]} --region "
+        f"{region} && "
+        f"gcloud compute routers nats create nat --router nat --region {region} "
+        "--auto-allocate-nat-external-ips "
+        "--nat-all-subnet-ip-ranges\nOr give the VM a proxy, in env.HTTPS_PROXY."
+    )
+
+
+def _nat(survey: Survey, tpu: Tpu) -> Check:
+    """Only a warning: a proxy, a mirror or a route to another network would do as well."""
+    regions = list(dict.fromkeys(map(accelerators.region_of, tpu.zones)))
+    if lacking := [region for region in regions if not survey.has_nat(tpu.network, region)]:
+        message = (
+            f"The network has no Cloud NAT in {lacking[0]}, "
+            "so a VM with no public address can download nothing."
+        )
+        return Check("nat", "warning", message, nat_hint(tpu.network, lacking[0]))
+    return Check("nat", "pass", f"The network has Cloud NAT in {', '.join(regions)}.")
 
 
 def _bucket(survey: Survey, name: str, zones: list[str]) -> Check:

@@ -1,4 +1,4 @@
-"""The TPU types that the Cloud TPU API offers."""
+"""The TPU types that Google Cloud offers."""
 
 import re
 from collections.abc import Mapping
@@ -38,7 +38,16 @@ FAMILIES = {
             "europe-west4-a", "asia-northeast1-b", "southamerica-west1-a",
         ),
     ),
+    "tpu7x": Family("", 94.75, 96, 2, 2, {8: 960}, ("us-central1-c",)),
 }  # fmt: skip
+MACHINE_TYPES = {  # in Compute Engine
+    "v5p-8": "ct5p-hightpu-4t",
+    "v6e-1": "ct6e-standard-1t",
+    "v6e-4": "ct6e-standard-4t",
+    "v6e-8": "ct6e-standard-8t",
+    "tpu7x-8": "tpu7x-standard-4t",
+}
+_IMAGES = "projects/ubuntu-os-accelerator-images/global/images/family"
 _CHIPS_PER_SLICE_HOST = 4
 
 
@@ -83,6 +92,7 @@ def normalise_type(text: str) -> str:
     """The API's spelling of a TPU type. Raises ValueError for one that cannot exist."""
     name = text.strip().lower().removeprefix("tpu-")
     name = "v5litepod-4" if name == "v5litepod" else re.sub(r"^v5e-", "v5litepod-", name)
+    name = re.sub(r"^v7x-", "tpu7x-", name)
     match = re.fullmatch(r"([a-z][a-z0-9]*)-([1-9][0-9]{0,5})", name)
     if not match:
         raise ValueError(f"{text!r} is not a TPU type; write a generation and a size, such as v6e-4")
@@ -105,6 +115,14 @@ def for_serving() -> list[Accelerator]:
         Accelerator(name, size) for name in ("v5litepod", "v6e", "v5p") for size in FAMILIES[name].single_host
     ]
     return [*single, Accelerator("v6e", 16), Accelerator("v6e", 32)]
+
+
+def runtime_of(shape: Accelerator, api: str) -> str:
+    """The VM's image, as that API names it."""
+    if api == "tpu":
+        return shape.family.runtime
+    family = "2404-amd64-tpu-tpu7x" if shape.generation == "tpu7x" else "2204-amd64-tpu-v5e-v5p-v6e"
+    return f"{_IMAGES}/ubuntu-accel-{family}"
 
 
 def hosts_of(tpu_type: str) -> int:

@@ -6,10 +6,26 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from tpuctl.recipe.section import RecipeSection
-from tpuctl.recipe.values import LocalPath, Operand, Operands, Text, Version, Words, as_list, matching
+from tpuctl.recipe.values import (
+    BUCKET_PATTERN,
+    LocalPath,
+    Operand,
+    Operands,
+    Text,
+    Version,
+    Words,
+    as_list,
+    matching,
+)
 
 Method = Literal["pip", "docker", "source", "none"]
-Mount = Annotated[Text, matching(r"/[^:]*:/[^:]*(:[a-zA-Z,]+)?", "a mount, such as /data:/data:ro")]
+Mount = Annotated[
+    Text,
+    matching(
+        rf"/[^:]*:/[^:]*(:[a-zA-Z,]+)?|{BUCKET_PATTERN}:(/\w[-\w.]*)+(:r[ow])?",
+        "a mount, such as /data:/data:ro or gs://my-bucket:/data",
+    ),
+]
 Size = Annotated[str, matching(r"(?i)\d+(\.\d+)?[kmgt]?i?b?", "a size, such as 10gb")]
 
 USED_BY: dict[str, tuple[Method, ...]] = {
@@ -21,7 +37,6 @@ USED_BY: dict[str, tuple[Method, ...]] = {
     "find_links": ("pip", "docker", "source"),
     "sources": ("source",),
     "shm_size": ("docker",),
-    "mounts": ("docker",),
     "docker_args": ("docker",),
 }
 
@@ -83,7 +98,8 @@ class Install(RecipeSection):
     )
     shm_size: Size | None = Field(default=None, description="Shared memory. Default: 16gb.")
     mounts: Annotated[list[Mount], BeforeValidator(as_list)] = Field(
-        default=[], description="Each is `/host:/container[:ro]`."
+        default=[],
+        description="Each is `gs://bucket[/folder]:/path[:ro]` or, for docker, `/host:/container[:ro]`.",
     )
     docker_args: Words = Field(default=[], description="More arguments for `docker run`.")
     files: Annotated[list[Upload], BeforeValidator(as_list)] = Field(
@@ -93,6 +109,12 @@ class Install(RecipeSection):
     check_devices: bool = Field(
         default=True, description="Stop unless JAX sees exactly the type's TPU devices."
     )
+
+    @property
+    def bucket_mounts(self) -> list[tuple[str, str, bool]]:
+        """Each with its folder on the VM, and whether it is read-only."""
+        parts = [mount.removeprefix("gs://").split(":") for mount in self.mounts if mount.startswith("gs://")]
+        return [(bucket, folder, mode == ["ro"]) for bucket, folder, *mode in parts]
 
     @field_validator(*USED_BY)
     @classmethod
@@ -105,6 +127,10 @@ class Install(RecipeSection):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
+        if self.method != "docker" and len(self.bucket_mounts) < len(self.mounts):
+            raise ValueError(
+                f"`mounts` of the VM's own folders need method docker, but the method is {self.method}"
+            )
         if self.image and self.version:
             raise ValueError("image and version both choose the image; keep one")
         if self.method == "source" and not self.sources:

@@ -12,6 +12,7 @@ from tpuctl.recipe.values import as_list
 
 # Here `--set` takes the value exactly as typed, whatever YAML would make of it.
 _VERBATIM = (["env"], ["tpu", "labels"], ["install", "setup"])
+_FOR_AN_EXISTING_TPU = {"tpu": ("project", "zones"), "limits": ("ready",)}
 
 
 def tidy(recipe: dict[str, Any]) -> list[str]:
@@ -37,8 +38,15 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
 
 
 def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any]) -> None:
+    tpu = recipe.get("tpu")
+    is_borrowed = isinstance(tpu, dict) and not is_null(tpu.get("existing"))
     for key, default in defaults.items():
-        if key == "serve" and isinstance(default, list):
+        # A company's network and limits are for new TPUs. Stated in the recipe itself, they are refused.
+        if is_borrowed and key in _FOR_AN_EXISTING_TPU and isinstance(default, dict):
+            default = {name: value for name, value in default.items() if name in _FOR_AN_EXISTING_TPU[key]}
+        if key == "via":
+            recipe.setdefault(key, default)
+        elif key == "serve" and isinstance(default, list):
             # Defaults for servers must not turn a bare TPU into a server.
             for server in recipe[key] if isinstance(recipe.get(key), list) else []:
                 if isinstance(server, dict) and default and isinstance(default[0], dict):

@@ -19,7 +19,12 @@ _SHORTEST_SECRET = 12  # a shorter one turns up in other text by chance
 
 class Leaks:
     def __init__(self, typed: dict[str, Any]) -> None:
-        names = ["HF_TOKEN", "VLLM_API_KEY", *as_list(typed.get("secrets"))]
+        listed = as_list(typed.get("secrets"))
+        names = [
+            "HF_TOKEN",
+            "VLLM_API_KEY",
+            *(one.get("from") if isinstance(one, dict) else one for one in listed),
+        ]
         held = [
             os.environ.get(name, "").strip()
             for name in names

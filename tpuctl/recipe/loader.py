@@ -15,6 +15,7 @@ from tpuctl.errors import RecipeError
 from tpuctl.recipe import accelerators, layers, problems, tree
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.shipped import shipped_recipes
+from tpuctl.recipe.ssh import Ssh
 from tpuctl.recipe.tree import Section
 
 Review = Callable[[dict[str, Any]], list[problems.Problem]]
@@ -105,9 +106,20 @@ def default_project(defaults: Path) -> str | None:
     return str(project) if isinstance(project, str) and not tree.is_null(project) else None
 
 
+def default_ssh(defaults: Path, via: str | None) -> Ssh:
+    typed = {
+        "name": "ssh",
+        "tpu": {"type": "v6e-1"},
+        "ssh": _read(defaults).get("ssh") if defaults.exists() else None,
+    }
+    return _finish(typed, Overrides([f"ssh.via={via}"] if via else []), str(defaults), defaults.parent).ssh
+
+
 def warnings_for(recipe: Recipe, zones_checked: bool = False) -> list[str]:
     """`zones_checked`: Google itself has said what they offer."""
     shape = accelerators.lookup(recipe.tpu.type)
+    if recipe.tpu.existing:
+        return []
     if not shape:
         return [
             f"{recipe.tpu.type} is a TPU generation that tpuctl does not know, so its size is not checked."

@@ -1,91 +1,28 @@
 """A recipe, normalised: one spelling for each value."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from tpuctl.recipe import sharing
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.install import Install
+from tpuctl.recipe.secrets import Secret, one_spelling
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.serve import Server
-from tpuctl.recipe.tree import is_null
+from tpuctl.recipe.ssh import Ssh
+from tpuctl.recipe.tpu import Tpu
 from tpuctl.recipe.values import (
     Bucket,
     Duration,
     Env,
-    Labels,
     Name,
-    Port,
-    Project,
-    SecretName,
-    Text,
-    TpuType,
-    Zone,
+    VmFolder,
     as_list,
-    matching,
 )
 
-Capacity = Literal["on-demand", "spot", "flex-start", "reserved"]
 LONGEST_FLEX_START = 7 * 86400
-
-
-class Tpu(RecipeSection):
-    not_built = ("public_ip", "disks", "topology", "existing", "api")
-
-    type: TpuType = Field(
-        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`; or a slice such as `v6e-16`."
-    )
-    zones: list[Zone] = Field(
-        default=[],
-        description="One zone or a list. Default: gcloud's, else one that offers the type.",
-    )
-    race: bool = Field(default=False, description="Queue in all zones at once, and not in order.")
-    capacity: Annotated[list[Capacity], BeforeValidator(as_list), Field(min_length=1)] = Field(
-        default=["on-demand"], description="One kind, or a list to try in order."
-    )
-    reservation: Text | None = Field(
-        default=None, description="The reservation to use. Default: any that matches."
-    )
-    on_preempt: Literal["fail", "recreate"] = Field(
-        default="fail", description="Whether a preempted TPU is replaced."
-    )
-    project: Project | None = Field(default=None, description="The Google Cloud project. Default: gcloud's.")
-    runtime_version: Text | None = Field(default=None, description="The VM's image. Default: by generation.")
-    service_account: Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")] | None = (
-        Field(None, description="The VM's account. Default: the project's default one.")
-    )
-    network: Text = Field(default="default", description="The VPC network.")
-    subnetwork: Text | None = Field(default=None, description="A subnet in the TPU's region.")
-    labels: Labels = Field(default={}, description="Added to tpuctl's own.")
-
-    @field_validator("type")
-    @classmethod
-    def _in_this_api(cls, tpu_type: str) -> str:
-        if tpu_type.startswith("tpu7x"):
-            raise ValueError("TPU7x exists only in Compute Engine, which this release does not support")
-        return tpu_type
-
-    @field_validator("zones", "capacity")
-    @classmethod
-    def _each_once(cls, choices: list[str]) -> list[str]:
-        return list(dict.fromkeys(choices))
-
-    @model_validator(mode="before")
-    @classmethod
-    def _a_reservation_means_reserved(cls, typed: Any) -> Any:
-        implied = (
-            isinstance(typed, dict)
-            and not is_null(typed.get("reservation"))
-            and is_null(typed.get("capacity"))
-        )
-        return {**typed, "capacity": "reserved"} if implied else typed
-
-    @model_validator(mode="after")
-    def _uses_its_reservation(self) -> Self:
-        if self.reservation and "reserved" not in self.capacity:
-            raise ValueError("`reservation` would go unused; add reserved to `capacity`")
-        return self
+LONGEST_RUN = 120 * 86400  # of a Compute Engine instance that has a limit
 
 
 class Limits(RecipeSection):
@@ -103,18 +40,10 @@ class Limits(RecipeSection):
     )
 
 
-class Ssh(RecipeSection):
-    not_built = ("key_file", "via")
-
-    user: Annotated[str, matching(r"[a-z_][a-z0-9_.-]{0,31}", "a Linux user name")] = Field(
-        default="tpuctl", description="The user that is created on the VM."
-    )
-    port: Port = Field(default=22, description="The VM's SSH port.")
-
-
 class Cache(RecipeSection):
-    not_built = ("weights",)
-
+    weights: VmFolder | None = Field(
+        default=None, description="A folder for every model's weights, such as one on a disk of `tpu.disks`."
+    )
     bucket: Bucket | None = Field(
         default=None, description="Where compiled programs are kept for the next TPU."
     )
@@ -135,8 +64,8 @@ class Recipe(RecipeSection):
         default=[], description="A model to serve, or a list of them. Left out, the TPU is a bare one."
     )
     env: Env = Field(default={}, description="Plain variables for the server and the set-up scripts.")
-    secrets: Annotated[list[SecretName], BeforeValidator(as_list)] = Field(
-        default=[], description="Names of variables to take from your environment."
+    secrets: Annotated[list[Annotated[Secret, BeforeValidator(one_spelling)]], BeforeValidator(as_list)] = (
+        Field(default=[], description="Names of variables to take from your environment, or `{name, from}`.")
     )
     limits: Limits = Field(
         default_factory=Limits, description="Durations need a unit: `90m`, `1h30m`, `2 hours`."
@@ -171,17 +100,32 @@ class Recipe(RecipeSection):
         tpu = info.data.get("tpu")
         if tpu and "flex-start" in tpu.capacity and (limits.lifetime or 0) > LONGEST_FLEX_START:
             raise ValueError("a flex-start TPU runs for at most 7d; shorten the lifetime")
+        if tpu and tpu.api == "compute" and (limits.lifetime or 0) > LONGEST_RUN:
+            raise ValueError("Compute Engine enforces a lifetime of at most 120d; shorten it")
+        if tpu and tpu.existing and (stated := limits.model_dump(exclude_defaults=True, exclude={"ready"})):
+            raise ValueError(f"tpuctl never deletes a TPU of `tpu.existing`; remove `{next(iter(stated))}`")
         return limits
 
-    @field_validator("secrets", mode="before")
+    @field_validator("ssh")
     @classmethod
-    def _names_only(cls, typed: Any) -> Any:
-        for entry in as_list(typed):
-            if isinstance(entry, dict):
-                raise ValueError("list only names, such as [HF_TOKEN]; this release has no {name, from}")
-            if isinstance(entry, str) and entry.startswith("hf_"):
-                raise ValueError("this looks like a token; export it as HF_TOKEN and list that name")
-        return typed
+    def _has_a_way_in(cls, ssh: Ssh, info: ValidationInfo) -> Ssh:
+        if ssh.via == "direct" and "tpu" in info.data and not info.data["tpu"].public_ip:
+            raise ValueError(
+                "`via: direct` needs a public address; use iap, internal, a jump host or a command"
+            )
+        return ssh
+
+    @field_validator("secrets")
+    @classmethod
+    def _each_name_once(cls, secrets: list[Secret]) -> list[Secret]:
+        unique = list(dict.fromkeys(secrets))
+        if len({secret.name for secret in unique}) < len(unique):
+            raise ValueError("two secrets have the same name; keep one")
+        return unique
+
+    @property
+    def secret_names(self) -> list[str]:
+        return [secret.name for secret in self.secrets]
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -55,6 +55,9 @@ def json_schema() -> dict[str, Any]:
     for name, methods in USED_BY.items():
         sections["Install"]["properties"][name]["description"] += f" For {', '.join(methods)}."
     sections["Upload"].update(type=["object", "string"], required=["from"])
+    for short in ("Disk", "Secret"):
+        sections[short].update(type=["object", "string"], required=["name"])
+    sections["Tpu"]["anyOf"] = [{"required": sections["Tpu"].pop("required")}, {"required": ["existing"]}]
     del sections["Server"]["required"]  # the model may be in a pasted command line
     schema.update(required=["tpu"], title="tpuctl recipe")
     return {"$schema": _AsTyped.schema_dialect, **schema}

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import unquote
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.server_args import Args, normalise_args
@@ -15,6 +15,7 @@ from tpuctl.recipe.values import (
     Operand,
     Port,
     Text,
+    VmFolder,
     Words,
     leftover_variable,
     matching,
@@ -44,11 +45,13 @@ _REFUSED = {
 _COUNTS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 
 
-def _check_flags(args: Args) -> Args:
-    problems = []
+def _check_flags(args: Args, info: ValidationInfo) -> Args:
+    problems, is_vllm = [], info.data.get("engine") == "vllm"
     for name, value in args.items():
         # vLLM takes any unique prefix of a flag for the flag.
-        meant = [flag for flag in _REFUSED if flag.startswith(name.partition(".")[0])]
+        meant = [
+            flag for flag in _REFUSED if flag.startswith(name.partition(".")[0]) and (is_vllm or flag == name)
+        ]
         if variable := leftover_variable(value):
             problems.append(f"--{name}: {variable} {NOT_INTERPOLATED}")
         elif meant:
@@ -84,13 +87,13 @@ def _power_of_two(chips: int) -> int:
 
 class Server(RecipeSection):
     model: Model = Field(
-        description="A Hub id or URL, or an absolute path on the VM. `command` may have none."
+        description="A Hub id or URL, a `gs://` folder, or a path on the VM. `command` may have none."
     )
     name: Operand | None = Field(default=None, description="The served name. Default: `model`.")
     revision: Operand | None = Field(
         default=None, description="Resolved to a commit at the first `up`. Default: `main`."
     )
-    download_dir: Annotated[str, matching(r"~?/[^:$\x00]*", "an absolute path on the VM")] | None = Field(
+    download_dir: VmFolder | None = Field(
         default=None,
         description="The folder for the weights. Default: the boot disk, or memory if they do not fit.",
     )
@@ -119,6 +122,14 @@ class Server(RecipeSection):
 
     @property
     def from_hub(self) -> bool:
+        return self.is_downloaded and not self.in_a_bucket
+
+    @property
+    def in_a_bucket(self) -> bool:
+        return self.model.startswith("gs://")
+
+    @property
+    def is_downloaded(self) -> bool:
         return bool(self.model) and not self.model.startswith("/")
 
     @property
@@ -135,7 +146,7 @@ class Server(RecipeSection):
     @model_validator(mode="after")
     def _suits_its_engine(self) -> "Server":
         if self.revision and not self.from_hub:
-            raise ValueError("a model given as a path has no revision; remove `revision`")
+            raise ValueError("a model given as a path or a bucket has no revision; remove `revision`")
         self.kind.require_valid(self)
         return self
 

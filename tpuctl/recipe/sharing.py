@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.serve import Server
@@ -44,7 +44,24 @@ def settled(servers: list[Server], tpu_type: str | None) -> list[Server]:
         for server in group:
             chips = server.chips or (chips_for_its_flags(server, shape) if len(groups) > 1 else None)
             changes[server.served_name] = {"port": port, "chips": chips, "args": {**server.args, **shared}}
-    return [server.model_copy(update=changes[server.served_name]) for server in servers]
+    copies = [server.model_copy(update=changes[server.served_name]) for server in servers]
+    for server, copy in zip(servers, copies, strict=True):
+        copy.model_fields_set.difference_update({"port"} - server.model_fields_set)  # it is still not stated
+    return copies
+
+
+def keeping_ports(servers: list[Server], had: Mapping[str, int], reserved: Sequence[int]) -> list[Server]:
+    """Each process whose port is not stated gets the one that it `had`, by served name."""
+    groups = processes(servers)
+    ports = {index: port for index, group in enumerate(groups) if (port := _stated_port(group))}
+    for index, group in enumerate(groups):
+        if index not in ports and (port := had.get(group[0].served_name)) and port not in ports.values():
+            ports[index] = port
+    for index, group in enumerate(groups):
+        free = (port for port in itertools.count(group[0].port) if port not in [*ports.values(), *reserved])
+        ports[index] = ports.get(index) or next(free)
+    chosen = {server.served_name: ports[index] for index, group in enumerate(groups) for server in group}
+    return [server.model_copy(update={"port": chosen[server.served_name]}) for server in servers]
 
 
 def _stated_port(group: list[Server]) -> int | None:

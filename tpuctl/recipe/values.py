@@ -27,6 +27,7 @@ NOT_INTERPOLATED = "is a shell variable, and nothing in a recipe is expanded; wr
 HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*?)(?:/(?:tree|blob)/(refs/\w+/[^/?#]+|[^/?#]+)[^?#]*)?/?([?#].*)?"
 )
+BUCKET_PATTERN = r"gs://[a-z0-9][-\w.]+[a-z0-9](/[-\w./]*)?"
 NAME_PATTERN = r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?"
 
 
@@ -117,7 +118,9 @@ def _zone(text: str) -> str:
 
 def _model(text: str) -> str:
     if text.startswith("gs://"):
-        raise ValueError("gs:// models are not supported in this release; use a Hub id or a path on the VM")
+        if not re.fullmatch(BUCKET_PATTERN, text):
+            raise ValueError(f"{text!r} is not a folder in a bucket, such as gs://my-bucket/models/llama")
+        return text.rstrip("/")
     if not text or text.startswith("/"):
         return text
     url = HUB_URL.fullmatch(text.strip())
@@ -173,7 +176,7 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, matching(NAME_PATTERN, "a name: use at most 40 of a-z, 0-9 and inner hyphens")]
 Project = Annotated[str, matching(r"[a-z0-9][-a-z0-9.:]*", "a project id, such as my-project-123")]
 Zone = Annotated[str, AfterValidator(_zone)]
-TpuType = Annotated[str, AfterValidator(normalise_type)]
+TpuType = Annotated[str, AfterValidator(lambda text: text and normalise_type(text))]
 Model = Annotated[AnyText, AfterValidator(_model)]
 Version = Annotated[str, BeforeValidator(_without_v), matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
 # These become arguments of other programs, where a leading dash would make them options.
@@ -181,9 +184,9 @@ Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]
 Operands = Annotated[list[Operand], BeforeValidator(as_list)]
 # A pasted token matches too, so the value is not echoed.
 SecretName = Annotated[str, Field(pattern=f"^{_VARIABLE}$")]
-Bucket = Annotated[
-    str, matching(r"gs://[a-z0-9][-\w.]+[a-z0-9](/[-\w./]*)?", "a bucket, such as gs://my-bucket/folder")
-]
+Bucket = Annotated[str, matching(BUCKET_PATTERN, "a bucket, such as gs://my-bucket/folder")]
+MountPoint = Annotated[str, matching(r"(/[\w][-\w.]*)+", "an absolute path on the VM, such as /mnt/data")]
+VmFolder = Annotated[str, matching(r"~?/[^:$\x00]*", "an absolute path on the VM")]
 Env = Annotated[dict[str, AnyText], _keys(_env_problem)]
 LabelValue = Annotated[str, matching(r"[a-z0-9_-]{0,63}", "a label value: use a-z, 0-9, _ and -")]
 Labels = Annotated[dict[str, LabelValue], _keys(_label_problem)]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from tpuctl.recipe import accelerators
-from tpuctl.sandbox import documents
-from tpuctl.sandbox.calls import LostReply, Refusal, refuse_if_faulty
+from tpuctl.sandbox import accounts_api, documents
+from tpuctl.sandbox.calls import LostReply, Refusal, refuse_a_public_address, refuse_if_faulty
 from tpuctl.sandbox.cloud import Cloud, Json, Queued
 from tpuctl.sandbox.compute_api import COMPUTE_PREFIX, ComputeApi
 
@@ -46,6 +46,8 @@ class Api:
             return self._from_a_vm(method, path, query)
         if path.startswith(COMPUTE_PREFIX):
             return self._compute.handle(method, path.removeprefix(COMPUTE_PREFIX), query, body)
+        if (reply := accounts_api.handle(self.cloud, method, path, body)) is not None:
+            return reply
         if method == "GET" and _QUOTA_ROUTE.fullmatch(path):
             return documents.quota_info(path)
         match = _ROUTE.fullmatch(path)
@@ -102,6 +104,8 @@ class Api:
             raise Refusal(409, f"Resource '{name}' already exists.")
         if not queued:
             _check_request(call, name)
+            if call.body["tpu"]["nodeSpec"][0]["node"].get("networkConfig", {}).get("enableExternalIps"):
+                refuse_a_public_address(self.cloud.faults, call.zone, 400)
             if self.cloud.faults.strikes("quota", call.zone):
                 raise Refusal(
                     429,
@@ -124,6 +128,7 @@ class Api:
 
     def _list(self, call: Call) -> Json:
         found = [q for q in self.cloud.resources if q.project == call.project and call.zone in ("-", q.zone)]
+        found = [queued for queued in found if not queued.instance]
         dark = sorted({q.zone for q in found if self.cloud.faults.strikes("unreachable", q.zone)})
         found = [queued for queued in found if queued.zone not in dark]
         page = _page(
@@ -140,7 +145,7 @@ class Api:
         types = [
             f"{generation}-{size}"
             for generation, family in accelerators.FAMILIES.items()
-            if call.zone in family.zones
+            if call.zone in family.zones and family.runtime
             for size in (*family.single_host, *_SLICE_SIZES)
         ]
         return _page(
@@ -192,16 +197,21 @@ class Api:
         return {**_operation_head(call, name), "done": False}
 
     def _queued(self, call: Call) -> Queued:
-        if queued := self.cloud.find(call.project, call.zone, call.name):
+        if (queued := self.cloud.find(call.project, call.zone, call.name)) and not queued.instance:
             return queued
         raise Refusal(404, f"Resource 'queuedResources/{call.name}' was not found")
 
     def _with_node(self, call: Call) -> Queued:
         for queued in self.cloud.resources:
-            if queued.ssh_ports and (queued.project, queued.zone, queued.spec["nodeId"]) == (
-                call.project,
-                call.zone,
-                call.name,
+            if (
+                queued.ssh_ports
+                and not queued.instance
+                and (queued.project, queued.zone, queued.spec["nodeId"])
+                == (
+                    call.project,
+                    call.zone,
+                    call.name,
+                )
             ):
                 return queued
         raise Refusal(404, f"Resource 'nodes/{call.name}' was not found")
@@ -245,5 +255,5 @@ def _check_request(call: Call, name: str) -> None:
         raise Refusal(400, f"Invalid resource id '{name}'.")
     if call.version == "v2" and {"provisioningModel", "runDuration"} & set(call.body):
         raise Refusal(400, "Invalid JSON payload received. Unknown name.")
-    if not shape or call.zone not in shape.family.zones:
+    if not (shape and shape.family.runtime) or call.zone not in shape.family.zones:
         raise Refusal(400, f'Accelerator type "{accelerator}" was not found in zone "{call.zone}".')

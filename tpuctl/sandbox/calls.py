@@ -30,3 +30,8 @@ def refuse_if_faulty(faults: Faults, zone: str, api: str, disabled_by: str) -> N
     for fault, (status, message) in _CALL_FAULTS.items():
         if faults.strikes(fault, zone):
             raise Refusal(status, message)
+
+
+def refuse_a_public_address(faults: Faults, zone: str, status: int) -> None:
+    if faults.strikes("no-public-ip", zone):
+        raise Refusal(status, "Constraint constraints/compute.vmExternalIpAccess violated for project 1.")

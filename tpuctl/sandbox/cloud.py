@@ -1,5 +1,6 @@
 """Queued resources and how they move from state to state."""
 
+import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,6 +30,9 @@ class Queued:
     created: float
     since: float
     state: str = "CREATING"
+    instance: Json | None = (
+        None  # as it was asked of Compute Engine. `body` then has it in the TPU API's terms
+    )
     initiator: str | None = None
     error: Json | None = None
     uid: str = field(default_factory=lambda: str(secrets.randbits(62)))
@@ -37,6 +41,8 @@ class Queued:
     accepts_ssh: bool = False
     granted: float | None = None
     metadata: dict[str, str] = field(default_factory=dict)  # the node's, which parts from the request's
+    os_login: bool = False
+    os_login_keys: list[str] = field(default_factory=list)  # those in force, each as `user:key`
     secret: str = field(default_factory=lambda: secrets.token_hex(16))  # known to its VM alone
 
     def vm_environment(self, endpoint: str) -> dict[str, str]:
@@ -45,6 +51,7 @@ class Queued:
         return {
             "GCE_METADATA_HOST": door.removeprefix("http://"),
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": door,
+            "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"{door}/compute/v1",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_STORAGE": door,
         }
 
@@ -74,6 +81,8 @@ class Cloud:
         self.faults = Faults()
         self.resources: list[Queued] = []
         self.firewalls: dict[str, Json] = {}  # by path
+        self.login_keys: dict[str, Json] = {}  # OS Login's, by name
+        self.vanished: list[Queued] = []  # instances that failed or were ended
 
     def find(self, project: str, zone: str, name: str) -> Queued | None:
         return next((q for q in self.resources if (q.project, q.zone, q.id) == (project, zone, name)), None)
@@ -107,13 +116,21 @@ class Cloud:
     def advance(self) -> None:
         for queued in list(self.resources):
             waited = (self.now() - queued.since) / self.pace
+            queued.os_login_keys = self._keys_in_force() if queued.os_login else []
             if queued.state == "ACTIVE":
                 queued.accepts_ssh = waited >= _SECONDS_TO_SSH
                 allowed = queued.body.get("runDuration", {}).get("maxRunDuration", "infs")
                 if self.now() - (queued.granted or 0) > float(allowed.removesuffix("s")):
-                    self.suspend(queued, "SERVICE")
+                    self.suspend(queued, "USER" if queued.instance else "SERVICE")
             elif waited >= _SECONDS_IN.get(queued.state, float("inf")):
                 self._leave_state(queued)
+
+    def _keys_in_force(self) -> list[str]:
+        return [
+            f"{posix_name(name.split('/')[1])}:{held['key']}"
+            for name, held in self.login_keys.items()
+            if int(held.get("expirationTimeUsec", 10**18)) > self.now() * 10**6
+        ]
 
     def _leave_state(self, queued: Queued) -> None:
         if queued.state == "CREATING":
@@ -123,6 +140,10 @@ class Cloud:
         elif queued.state == "PROVISIONING":
             if not self.faults.strikes("slow-provisioning", queued.zone):
                 queued.granted, queued.metadata = self.now(), dict(queued.spec["node"].get("metadata", {}))
+                queued.os_login = (
+                    self.faults.is_on("os-login")
+                    or queued.metadata.get("enable-oslogin", "").lower() == "true"
+                )
                 self.machines.boot(queued)
                 self._move(queued, "ACTIVE")
         else:
@@ -138,7 +159,11 @@ class Cloud:
         validity = queued.body.get("queueingPolicy", {}).get("validUntilDuration", "infs")
         if self.now() - queued.created > float(validity.removesuffix("s")):
             self._fail(queued, 4, "The request was not fulfilled before its valid-until time.")
-        elif self.faults.strikes("no-capacity", queued.zone):
+        elif self.faults.strikes("no-capacity", queued.zone) or (
+            queued.instance
+            and "queueingPolicy" not in queued.body
+            and self.faults.strikes("stockout", queued.zone)
+        ):
             self._fail(queued, 8, f'There is no more capacity in the zone "{queued.zone}".')
         elif not self.faults.strikes("stockout", queued.zone):
             self._move(queued, "PROVISIONING")
@@ -155,3 +180,10 @@ class Cloud:
 
     def _move(self, queued: Queued, state: str) -> None:
         queued.state, queued.since = state, self.now()
+        if queued.instance and state in ("FAILED", "SUSPENDED"):
+            self.resources.remove(queued)
+            self.vanished.append(queued)
+
+
+def posix_name(account: str) -> str:
+    return re.sub(r"\W", "_", account)

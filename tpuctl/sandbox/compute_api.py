@@ -3,16 +3,20 @@
 import itertools
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from tpuctl.sandbox.calls import LostReply, Refusal, refuse_if_faulty
+from tpuctl.cloud.compute_wire import metadata_in
+from tpuctl.sandbox import documents, instances
+from tpuctl.sandbox.calls import LostReply, Refusal, refuse_a_public_address, refuse_if_faulty
 from tpuctl.sandbox.cloud import Cloud, Json
+from tpuctl.sandbox.instances import LINK
 
 COMPUTE_PREFIX = "/compute/v1/"
-LINK = "https://www.googleapis.com/compute/v1"
 _ROUTE = re.compile(
-    r"projects/([^/]+)/(global|aggregated|(?:zones|regions)/[^/]+)/(\w+)(?:/([^/]+))?(?:/(\w+))?"
+    r"projects/([^/]+)(?:/(global|aggregated|(?:zones|regions)/[^/]+)(?:/(\w+)(?:/([^/]+))?(?:/([-\w]+))?)?)?"
 )
+_KINDS = {"POST": "insert", "PATCH": "patch", "DELETE": "delete"}
+_PAGE_SIZE = 50
 
 
 class ComputeApi:
@@ -21,21 +25,113 @@ class ComputeApi:
         self._operations: dict[str, Callable[[], Json]] = {}
 
     def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
-        if not (match := _ROUTE.fullmatch(path)):
-            raise Refusal(400, f"The sandbox does not have {method} {path}.")
-        project, scope, collection, name, _verb = match.groups()
-        self._cloud.advance()
-        refuse_if_faulty(
-            self._cloud.faults, scope.rpartition("/")[2], "Compute Engine API", "compute-disabled"
+        project, scope, collection, name, verb = (
+            match.groups() if (match := _ROUTE.fullmatch(path)) else [""] * 5
         )
-        if collection == "operations" and name in self._operations:
+        faults, zone = self._cloud.faults, (scope or "").rpartition("/")[2]
+        self._cloud.advance()
+        refuse_if_faulty(faults, zone, "Compute Engine API", "compute-disabled")
+        if collection == "firewalls":
+            reply = self._firewalls(method, project, name, body)
+        elif collection == "instances" and name:
+            reply = self._instance(method, project, zone, name, verb, body)
+        elif collection == "instances":
+            reply = (
+                self._create(project, zone, query, body) if method == "POST" else self._list(project, query)
+            )
+        elif collection == "operations" and name in self._operations:
             return self._operations[name]()
-        if collection != "firewalls":
-            raise Refusal(404, f"The resource '{path}' was not found")
-        reply = self._firewalls(method, project, name, body)
-        if method != "GET" and self._cloud.faults.strikes("lost-reply", ""):
+        else:
+            return self._describe(project, zone, collection, name, path)
+        if method != "GET" and faults.strikes("lost-reply", zone):
             raise LostReply
         return reply
+
+    def _describe(self, project: str, zone: str, collection: str | None, name: str | None, path: str) -> Json:
+        """What is only read."""
+        if collection == "operations" and not name:
+            return {"items": list(self._history(project, zone))}
+        if collection == "machineTypes" and not name:
+            return {"items": [{"name": machine} for machine in instances.offered_in(zone)]}
+        if collection == "routers":
+            nat = {"network": f"{LINK}/projects/{project}/global/networks/default", "nats": [{"name": "nat"}]}
+            return {} if self._cloud.faults.is_on("no-nat") else {"items": [nat]}
+        if project and not zone and self._cloud.faults.is_on("no-project-access"):
+            raise Refusal(403, f"Required 'compute.projects.get' permission for '{path}'")
+        if collection in ("images", "imageFamilyViews", "machineTypes") or (project and not collection):
+            found = {"name": name or zone or project, "selfLink": f"{LINK}/{path}"}
+            return {"image": found} if collection == "imageFamilyViews" else found
+        raise Refusal(404, f"The resource '{path}' was not found")
+
+    def _create(self, project: str, zone: str, query: Mapping[str, str], body: Json) -> Json:
+        cloud, request_id = self._cloud, query.get("requestId")
+        queued = cloud.find(project, zone, body.get("name", ""))
+        if queued and not (request_id and queued.request_id == request_id):
+            raise Refusal(409, f"The resource '{instances.path_of(queued)}' already exists")
+        if not queued:
+            request = instances.as_request(body, zone)
+            if body["networkInterfaces"][0].get("accessConfigs"):
+                refuse_a_public_address(cloud.faults, zone, 412)
+            if cloud.faults.strikes("quota", zone):
+                raise Refusal(403, "Quota 'TPUS_PER_TPU_FAMILY' exceeded. Limit: 0.0 in region.")
+            queued = cloud.add(project, zone, body["name"], request, request_id)
+            queued.instance = body
+        made, place = queued, f"projects/{project}/zones/{zone}"
+        return self._operation(
+            place, instances.path_of(made), lambda: instances.outcome_of_its_create(made), "insert"
+        )
+
+    def _list(self, project: str, query: Mapping[str, str]) -> Json:
+        found = [queued for queued in self._cloud.resources if queued.instance and queued.project == project]
+        dark = sorted({q.zone for q in found if self._cloud.faults.strikes("unreachable", q.zone)})
+        start, found = int(query.get("pageToken", 0)), [queued for queued in found if queued.zone not in dark]
+        items: Json = {"zones/us-west1-a": {"warning": {"code": "NO_RESULTS_ON_PAGE"}}}
+        for queued in found[start : start + _PAGE_SIZE]:
+            items.setdefault(f"zones/{queued.zone}", {}).setdefault("instances", []).append(
+                instances.document(queued)
+            )
+        more = {"nextPageToken": str(start + _PAGE_SIZE)} if found[start + _PAGE_SIZE :] else {}
+        return {"items": items, "unreachables": [f"zones/{zone}" for zone in dark], **more}
+
+    def _instance(
+        self, method: str, project: str, zone: str, name: str, verb: str | None, body: Json
+    ) -> Json:
+        cloud, place = self._cloud, f"projects/{project}/zones/{zone}"
+        queued, path = cloud.find(project, zone, name), f"{place}/instances/{name}"
+        if not (queued and queued.instance):
+            raise Refusal(404, f"The resource '{path}' was not found")
+        if verb == "getGuestAttributes":
+            if queued.metadata.get("enable-guest-attributes") != "TRUE" or cloud.faults.strikes(
+                "no-guest-attributes", zone
+            ):
+                raise Refusal(404, "The resource 'hostkeys/' of type 'Guest Attribute' was not found.")
+            return dict(documents.guest_attributes(queued, [])["guestAttributes"][0])
+        if verb == "setMetadata":
+            if body.get("fingerprint") != instances.fingerprint(queued):
+                raise Refusal(412, "Supplied fingerprint does not match current metadata fingerprint.")
+            queued.metadata = metadata_in(body)
+            return self._operation(place, path, dict, verb)
+        if method == "GET":
+            return instances.document(queued)
+        if not cloud.delete(queued, force=True):
+            raise Refusal(400, f"The resource '{path}' is not ready")
+        return self._operation(place, path, lambda: None if queued in cloud.resources else {}, "delete")
+
+    def _history(self, project: str, zone: str) -> Iterator[Json]:
+        for queued in [*self._cloud.resources, *self._cloud.vanished]:
+            if queued.instance and (queued.project, queued.zone) == (project, zone):
+                target, end = (
+                    {"targetLink": f"{LINK}/{instances.path_of(queued)}"},
+                    instances.outcome_of_its_create(queued),
+                )
+                yield {
+                    **target,
+                    "operationType": "insert",
+                    "status": "RUNNING" if end is None else "DONE",
+                    **(end or {}),
+                }
+                if queued.initiator == "SERVICE":
+                    yield {**target, "operationType": "compute.instances.preempted", "status": "DONE"}
 
     def _firewalls(self, method: str, project: str, name: str | None, body: Json) -> Json:
         rules, path = self._cloud.firewalls, f"projects/{project}/global/firewalls/"
@@ -62,12 +158,17 @@ class ComputeApi:
                 "selfLink": f"{LINK}/{path}",
             }
         looks = itertools.count()
-        return self._operation(f"projects/{project}/global", path, lambda: {} if next(looks) else None)
+        return self._operation(
+            f"projects/{project}/global", path, lambda: {} if next(looks) else None, _KINDS[method]
+        )
 
-    def _operation(self, scope: str, target: str, outcome: Callable[[], Json | None]) -> Json:
+    def _operation(self, scope: str, target: str, outcome: Callable[[], Json | None], kind: str) -> Json:
         name = f"operation-{secrets.token_hex(8)}"
         head = {
             "name": name,
+            "kind": "compute#operation",
+            "operationType": kind,
+            **({"zone": f"{LINK}/{scope}"} if "/zones/" in scope else {}),
             "selfLink": f"{LINK}/{scope}/operations/{name}",
             "targetLink": f"{LINK}/{target}",
         }

@@ -37,6 +37,8 @@ class Daemon:
         # After a restart of the user's machine, its TPUs are there again as if they had rebooted.
         self._cloud.resources = [Queued(**queued) for queued in self._saved.get("resources", [])]
         self._cloud.firewalls = dict(self._saved.get("firewalls", {}))
+        self._cloud.login_keys = dict(self._saved.get("login_keys", {}))
+        self._cloud.vanished = [Queued(**queued) for queued in self._saved.get("vanished", [])]
         for queued in self._cloud.resources:
             self._cloud.reboot(queued)
 
@@ -77,6 +79,11 @@ class Daemon:
             faults.active = [fault for fault in faults.active if body.get("name") not in (None, fault.name)]
         elif action in EVENTS:
             self._strike(action, body["ids"])
+        elif action == "add-tpu":
+            node = {"acceleratorType": body["type"], "networkConfig": {"enableExternalIps": True}}
+            request = {"tpu": {"nodeSpec": [{"nodeId": body["name"], "node": node}]}}
+            if not self._cloud.find(body["project"], body["zone"], body["name"]):
+                self._cloud.add(body["project"], body["zone"], body["name"], request, None)
         elif action == "release":
             self._end_if_idle()
         elif action != "status":
@@ -103,6 +110,8 @@ class Daemon:
         current = {
             "resources": [asdict(queued) for queued in self._cloud.resources],
             "firewalls": dict(self._cloud.firewalls),
+            "login_keys": dict(self._cloud.login_keys),
+            "vanished": [asdict(queued) for queued in self._cloud.vanished[-10:]],
         }
         if current != self._saved:
             write_atomically(self._saved_file, json.dumps(current).encode())

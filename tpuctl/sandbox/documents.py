@@ -39,7 +39,7 @@ def queued_resource(queued: Queued, numeric_enums: bool = False) -> Json:
     return {
         **queued.body,
         "name": f"{location(queued.project, queued.zone)}/queuedResources/{queued.id}",
-        "createTime": _time(queued.created),
+        "createTime": timestamp(queued.created),
         "tpu": {"nodeSpec": [spec]},
         "state": state,
     }
@@ -61,7 +61,7 @@ def node(queued: Queued, numeric_enums: bool = False) -> Json:
         **_UNKNOWN_TO_THE_LIBRARY,
         "name": f"{location(project_number(queued.project), queued.zone)}/nodes/{queued.spec['nodeId']}",
         "id": queued.uid,
-        "createTime": _time(queued.granted or queued.created),
+        "createTime": timestamp(queued.granted or queued.created),
         "state": _NODE_STATES[state] if numeric_enums else state,
         "queuedResource": _numbered_name(queued),
         "networkEndpoints": [{**endpoint, "ipAddress": "127.0.0.1"} for _ in queued.ssh_ports],
@@ -73,8 +73,12 @@ def guest_attributes(queued: Queued, worker_ids: list[str]) -> Json:
     workers = [int(worker) for worker in worker_ids if worker] or range(len(queued.host_keys))
     keys = [queued.host_keys[worker].split() for worker in workers]
     items = [{"namespace": "hostkeys", "key": kind, "value": value} for kind, value, *_ in keys]
+    names = [
+        {"namespace": "deviceInfo", "key": "hostname", "value": f"t1v-n-{queued.uid[:8]}-w-{n}"}
+        for n in workers
+    ]
     return {
-        "guestAttributes": [{"queryPath": "hostkeys/", "queryValue": {"items": [item]}} for item in items]
+        "guestAttributes": [{"queryValue": {"items": list(pair)}} for pair in zip(items, names, strict=True)]
     }
 
 
@@ -82,7 +86,7 @@ def _numbered_name(queued: Queued) -> str:
     return f"{location(project_number(queued.project), queued.zone)}/queuedResources/{queued.id}"
 
 
-def _time(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")
 
 

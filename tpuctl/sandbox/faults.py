@@ -18,6 +18,10 @@ FAULTS = {
     "forbidden": "calls are answered with 403",
     "vm-forbidden": "the VM's service account may not delete its TPU",
     "unreachable": "the zone is missing from listings",
+    "os-login": "a policy enforces OS Login",
+    "no-public-ip": "a policy forbids public addresses",
+    "no-nat": "the network is reported to have no Cloud NAT",
+    "no-project-access": "the project's metadata and policies may not be read",
     "no-guest-attributes": "host keys are not published",
 }
 
@@ -40,6 +44,9 @@ class Fault:
 class Faults:
     def __init__(self) -> None:
         self.active: list[Fault] = []
+
+    def is_on(self, name: str) -> bool:
+        return any(fault.name == name for fault in self.active)
 
     def strikes(self, name: str, zone: str) -> bool:
         for fault in self.active:

@@ -19,8 +19,8 @@ T = TypeVar("T")
 
 
 def authorized_keys(queued: Queued, user: str) -> list[str]:
-    """The user's keys in the node's `ssh-keys` metadata, where each line is `user:key`."""
-    lines = queued.metadata.get("ssh-keys", "").splitlines()
+    """The user's keys in OS Login or else in the node's metadata, where each line is `user:key`."""
+    lines = queued.os_login_keys if queued.os_login else queued.metadata.get("ssh-keys", "").splitlines()
     return [line.partition(":")[2] for line in lines if line.startswith(f"{user}:")]
 
 

@@ -43,6 +43,7 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         "install.files": install.files,
         "serve.launcher": any(server.launcher for server in recipe.serve),
         "serve.command": any(server.command for server in recipe.serve),
+        "ssh.via": isinstance(recipe.ssh.via, dict),
         **{f"env.{name}": True for name in recipe.env if _POTENT.fullmatch(name)},
     }
     if named := [field for field, used in held_back.items() if used]:
@@ -53,6 +54,15 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
     ]
     unused += ["serve.download_dir" for server in recipe.serve if server.download_dir]
     unused += ["cache.bucket"] if recipe.cache.bucket else []
+    unused += ["cache.weights"] if recipe.cache.weights else []
+    unused += ["tpu.disks"] if recipe.tpu.disks else []
+    if recipe.ssh.via == "iap" or not (recipe.ssh.via or recipe.tpu.public_ip):
+        swaps.append("ssh.via: the internal address stands in for IAP")
+    managed = [secret.name for secret in recipe.secrets if secret.version_in("")]
+    if managed:
+        swaps.append(
+            f"Secret Manager: made-up values for {', '.join(managed)}, but your own HF_TOKEN if you have one"
+        )
     if (bench := _small(recipe.bench)) != recipe.bench != Bench():
         swaps.append(
             f"bench: at most {_REQUESTS} requests of {_INPUT_TOKENS} tokens in and {_OUTPUT_TOKENS} out"
@@ -71,6 +81,16 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         "install": Install(method="none", check_devices=False).model_copy(update=kept),
         "serve": [_server(server, ports[server.served_name], run_commands) for server in recipe.serve],
         "cache": Cache(),
+        "tpu": recipe.tpu.model_copy(update={"disks": []}),
+        "ssh": recipe.ssh.model_copy(
+            update={"via": "internal"} if held_back["ssh.via"] and not run_commands else {}
+        ),
+        "secrets": [
+            secret.model_copy(update={"source": secret.name})
+            if secret.name == "HF_TOKEN" and secret.name in managed
+            else secret
+            for secret in recipe.secrets
+        ],
         "bench": bench,
         "env": {
             name: value for name, value in recipe.env.items() if run_commands or not _POTENT.fullmatch(name)

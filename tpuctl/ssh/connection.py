@@ -13,11 +13,13 @@ import paramiko
 
 from tpuctl.errors import HostKeyError, SshError
 from tpuctl.ssh.process import LINK_ERRORS, RemoteProcess
+from tpuctl.ssh.proxy import Proxy
 
 # A VM that is still booting makes paramiko log tracebacks.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 logging.getLogger("paramiko").propagate = False
 
+_PROXY_SECONDS = 15  # for gcloud to start, or a jump host to log in
 _WINDOW_BYTES = 8 << 20
 _FAST_CIPHERS = ("aes128-gcm@openssh.com", "aes256-gcm@openssh.com")
 
@@ -32,6 +34,7 @@ class Address:
     port: int
     user: str
     key_file: Path
+    proxy: Sequence[str] = ()  # a command that leads there
 
 
 class Connection:
@@ -40,20 +43,27 @@ class Connection:
         self.address = address
         self._where = f"{address.host}:{address.port}"
         try:
-            key = paramiko.Ed25519Key.from_private_key_file(str(address.key_file))
-        except LINK_ERRORS as error:
+            key = paramiko.PKey.from_path(address.key_file)
+        except (*LINK_ERRORS, ValueError, TypeError) as error:
             raise KeyRefusedError(f"The deployment's key {address.key_file} cannot be read.") from error
+        self._proxy = Proxy(address.proxy) if address.proxy else None
+        timeout += _PROXY_SECONDS if self._proxy else 0
         try:
-            sock = socket.create_connection((address.host, address.port), timeout)
+            sock = (
+                self._proxy.socket
+                if self._proxy
+                else _tuned(socket.create_connection((address.host, address.port), timeout))
+            )
         except OSError as error:
             raise SshError(f"Cannot reach {self._where}: {error.strerror or error}.") from error
-        _tune(sock)
         self._transport = paramiko.Transport(sock, default_window_size=_WINDOW_BYTES)
         try:
             with self.guard(2 * timeout):
                 self.host_key = self._handshake(trusted, timeout)
                 self._log_in(address.user, key)
-        except BaseException:
+        except BaseException as error:
+            if type(error) is SshError and self._proxy and (said := self._proxy.last_words()):
+                error.message += f" {address.proxy[0]} says: {said}"
             self.close()
             raise
 
@@ -63,11 +73,13 @@ class Connection:
 
     def close(self) -> None:
         self._transport.close()
+        if self._proxy:
+            self._proxy.close()
 
     @contextmanager
     def guard(self, seconds: float | None) -> Iterator[None]:
         """Turn the link's failures into SshError. Some of paramiko's waits end only when it is closed."""
-        timer = threading.Timer(seconds or 0, self.close)
+        timer = threading.Timer(seconds or 0, self._transport.close)
         timer.daemon = True
         if seconds:
             timer.start()
@@ -125,15 +137,13 @@ class Connection:
         try:
             self._transport.auth_publickey(user, key)
         except paramiko.AuthenticationException as error:
-            raise KeyRefusedError(
-                f"{self._where} refuses the deployment's key for user {user}.",
-                "A project with OS Login ignores keys in metadata, and this release needs them.",
-            ) from error
+            raise KeyRefusedError(f"{self._where} refuses the deployment's key for user {user}.") from error
         self._transport.set_keepalive(15)
 
 
-def _tune(sock: socket.socket) -> None:
+def _tuned(sock: socket.socket) -> socket.socket:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # with the keepalives, a dead link ends within a minute
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 45_000)
+    return sock

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import paramiko
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tpuctl.errors import UsageError
 from tpuctl.state.files import write_atomically
 
 
@@ -15,5 +17,16 @@ def ensure_key(path: Path) -> str:
             serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
         )
         write_atomically(path, pem)
-    public = serialization.load_ssh_private_key(path.read_bytes(), password=None).public_key()
-    return public.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+    return public_half(path)
+
+
+def public_half(path: Path) -> str:
+    try:
+        key = paramiko.PKey.from_path(path)
+    except (OSError, ValueError, TypeError, paramiko.SSHException, paramiko.pkey.UnknownKeyType) as error:
+        raise UsageError(
+            f"Cannot use {path} as an SSH key: "
+            f"{getattr(error, 'strerror', None) or 'it is no private key, or has a passphrase'}.",
+            "Mend ssh.key_file, or leave it out and tpuctl makes a key.",
+        ) from None
+    return f"{key.get_name()} {key.get_base64()}"

@@ -5,7 +5,8 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from tpuctl.agent.protocol import MARKER, Json
 from tpuctl.ssh import agent_client
@@ -38,8 +39,12 @@ def agent_link(connection: Connection, deployment: str, request: Json) -> Iterat
     address = connection.address
     # ssh expands % and spaces in paths, so it runs in the key's folder and gets bare names.
     folder = address.key_file.parent
-    (folder / "known_hosts").write_text(f"{_HOST} {connection.host_key}\n")
-    options = {**_OPTIONS, "UserKnownHostsFile": "known_hosts", "IdentityFile": address.key_file.name}
+    options = {
+        **_OPTIONS,
+        **_way_to(connection),
+        "UserKnownHostsFile": _pin(connection).name,
+        "IdentityFile": address.key_file.name,
+    }
     argv = [program, "-F", "/dev/null", "-T", *(f"-o{name}={value}" for name, value in options.items())]
     argv += ["-p", str(address.port), "-l", address.user, "--", address.host]
     argv.append(shlex.join(agent_client.command("tunnel", deployment)))
@@ -54,6 +59,53 @@ def agent_link(connection: Connection, deployment: str, request: Json) -> Iterat
         finally:
             process.kill()
             process.wait()
+
+
+def config_block(alias: str, connection: Connection, before: Sequence[str]) -> str:
+    """For ~/.ssh/config. `before` is a command to run ahead of each login."""
+    address = connection.address
+    options = {
+        "HostName": address.host,
+        "Port": str(address.port),
+        "User": address.user,
+        "IdentityFile": _quoted(address.key_file),
+        "UserKnownHostsFile": _quoted(_pin(connection)),
+        **{
+            name: _OPTIONS[name]
+            for name in (
+                "HostKeyAlias",
+                "IdentitiesOnly",
+                "StrictHostKeyChecking",
+                "CheckHostIP",
+                "UpdateHostKeys",
+            )
+        },
+        **_way_to(connection),
+    }
+    first = (
+        [f'Match originalhost {alias} exec "{shlex.join(before).replace("%", "%%")} </dev/null"']
+        if before
+        else []
+    )
+    return "\n".join([*first, f"Host {alias}", *(f"  {name} {value}" for name, value in options.items())])
+
+
+def _way_to(connection: Connection) -> dict[str, str]:
+    proxy = connection.address.proxy
+    return {"ProxyCommand": shlex.join(proxy).replace("%", "%%")} if proxy else {}
+
+
+def _pin(connection: Connection) -> Path:
+    """With the keys of the deployment's other hosts, which a config block may name."""
+    path, line = connection.address.key_file.with_name("known_hosts"), f"{_HOST} {connection.host_key}\n"
+    if not (path.exists() and line in path.read_text()):
+        with path.open("a") as file:
+            file.write(line)
+    return path
+
+
+def _quoted(path: Path) -> str:
+    return '"{}"'.format(str(path).replace("%", "%%"))
 
 
 def _agent_replies(link: socket.socket, request: Json) -> bool:

@@ -27,20 +27,24 @@ class Attempt(Stored):
     """One cloud resource. It is on disk before the request that creates it is sent."""
 
     kind: Literal["tpu"] = "tpu"
+    api: str = "tpu"
+    borrowed: bool = False  # someone else made it, and it is never deleted
     zone: str
     capacity: str = "on-demand"
     resource_id: str
     request_id: str
     valid_for: int | None = None
     run_duration: int | None = None
+    boot_disk_gib: int | None = None
     sent_at: datetime | None = None
     outcome: Literal["pending", "created", "gone"] = "pending"
     withdrawn: Withdrawal | None = None  # it is to be deleted, though the deployment goes on
     was_ready: bool = False
+    was_left: bool = False  # a borrowed one has nothing of ours any more, but perhaps the key
 
     @property
     def ref(self) -> Ref:
-        return Ref(self.zone, self.resource_id)
+        return Ref(self.zone, self.resource_id, self.api, self.borrowed)
 
 
 class Search(Stored):
@@ -56,6 +60,7 @@ class HostRecord(Stored):
     worker: int
     address: str
     internal_address: str | None = None
+    is_public: bool = True
     port: int
     host_key: str | None = None  # belongs to the node: addresses change hands
 
@@ -73,6 +78,14 @@ class RuleRecord(Stored):
     project: str
     name: str
     unanswered_since: datetime | None = None  # of a create with no known outcome
+
+
+class ImportedKey(Stored):
+    """The deployment's key in an OS Login profile."""
+
+    user: str
+    name: str | None  # None if the profile had it already
+    expires_at: datetime
 
 
 class Exposure(Stored):
@@ -112,6 +125,8 @@ class Record(Stored):
     sandbox_runs_commands: bool = False
     accelerator: str
     ssh_user: str
+    logs_in_by: Literal["metadata", "os-login", "either"] | None = None
+    imported_key: ImportedKey | None = None
     recipe: dict[str, Any]  # normalised, as the user gave it
     effective: dict[str, Any]  # what runs: with project and zone resolved, and the sandbox's swaps
     intent: Literal["up", "down"] = "up"
@@ -144,6 +159,10 @@ class Record(Stored):
     @property
     def target(self) -> Target:
         return Target(self.project, self.endpoint, self.sandbox)
+
+    @property
+    def is_borrowed(self) -> bool:
+        return bool(self.effective["tpu"].get("existing"))
 
     @property
     def open_attempts(self) -> list[Attempt]:

@@ -1,0 +1,137 @@
+"""TPUs as Compute Engine instances."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from tpuctl.cloud import calls, compute_wire, operations, tpu_wire
+from tpuctl.cloud.failures import NotFoundError, WrongStateError
+from tpuctl.cloud.provider import (
+    Changes,
+    DeleteRefusedError,
+    Listing,
+    Node,
+    Ref,
+    Resource,
+    ResourceState,
+    TpuRequest,
+    UncertainCreateError,
+)
+from tpuctl.cloud.rest import Json, Rest
+from tpuctl.errors import AccessError, CloudError, CloudUnavailableError, TpuctlError
+
+_METADATA_TRIES = 6
+
+
+class ComputeApi:
+    def __init__(self, rest: Rest) -> None:
+        self._rest, self._project = rest, rest.project
+
+    def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
+        rest, body = self._rest, compute_wire.create_body(self._project, request)
+        path = f"{compute_wire.zone_path(self._project, request.ref.zone)}/instances"
+        operation = calls.creating(
+            lambda: rest.once("compute", "POST", path, params={"requestId": request.request_id}, json=body),
+            lambda: bool(self.get(request.ref)),
+            before_sending,
+            rest.clock,
+        )
+        # Its operation ends only when the VM runs, perhaps in hours, so an instance that is there will do.
+        for _ in rest.clock.polls(operations.SECONDS, slowest=2):
+            try:
+                if not operation or self._read(request.ref):
+                    return
+                operation = operations.refreshed(rest, operation)
+            except TpuctlError as error:
+                raise UncertainCreateError(error.message, error.hint) from error
+            if operation.get("status") == "DONE" and operations.is_done(rest, operation):
+                return
+        raise UncertainCreateError("Google has not said whether it accepted the request.")
+
+    def get(self, ref: Ref) -> Resource | None:
+        instance = self._read(ref)
+        found = compute_wire.read_instance(instance) if instance else None
+        if ref.borrowed or (found and found.state not in (ResourceState.DELETING, ResourceState.FAILED)):
+            return found
+        if not (fate := self._fate(ref)):
+            # Its create may have ended between the two looks.
+            return found or (compute_wire.read_instance(again) if (again := self._read(ref)) else None)
+        return (
+            replace(found, state=fate.state, failure=fate.failure)
+            if found and fate.is_dead
+            else found or fate
+        )
+
+    def host_keys(self, ref: Ref, worker: int) -> list[str]:
+        try:
+            reply = self._call("GET", ref, "/getGuestAttributes", params={"queryPath": "hostkeys/"})
+        except TpuctlError:  # not published yet, or barred by a policy
+            return []
+        return tpu_wire.read_host_keys({"guestAttributes": [reply]})
+
+    def iap_command(self, ref: Ref, worker: int, port: int) -> list[str]:
+        return ["gcloud", "compute", "start-iap-tunnel", ref.id, str(port)]
+
+    def delete(self, ref: Ref) -> None:
+        try:
+            operations.is_done(self._rest, self._call("DELETE", ref))
+        except NotFoundError:
+            pass
+        except WrongStateError as refusal:
+            raise DeleteRefusedError(refusal.message) from refusal
+
+    def change_metadata(self, ref: Ref, changes: Changes) -> Node:
+        for tries_left in reversed(range(_METADATA_TRIES)):
+            instance = self._read(ref)
+            if not (instance and (node := compute_wire.read_instance(instance).node)):
+                raise CloudError(f"{ref.id} has no VM whose metadata could be changed.")
+            held = node.metadata
+            wanted = {key: value for key, value in {**held, **changes(held)}.items() if value is not None}
+            if wanted == held:
+                return node
+            body = {
+                "fingerprint": instance["metadata"]["fingerprint"],
+                "items": compute_wire.as_items(wanted),
+            }
+            try:
+                if tries_left:
+                    operations.await_done(self._rest, self._call("POST", ref, "/setMetadata", json=body))
+            except (WrongStateError, CloudUnavailableError):  # another writer came first
+                self._rest.clock.sleep(1)
+        raise CloudError(f"The change to the metadata of {ref.id} did not hold.", "Try again.")
+
+    def list_all(self, zone: str | None = None) -> Listing:
+        instances: list[Json] = []
+        unreachable: set[str] = set()
+        query = {"filter": "name eq tpuctl-.*"}
+        for page in self._rest.pages("compute", f"projects/{self._project}/aggregated/instances", query):
+            unreachable |= {place.rpartition("/")[2] for place in page.get("unreachables", [])}
+            for place, found in page.get("items", {}).items():
+                instances += found.get("instances", [])
+                if found.get("warning", {}).get("code") == "UNREACHABLE":
+                    unreachable.add(place.rpartition("/")[2])
+        resources = [replace(compute_wire.read_instance(instance), node=None) for instance in instances]
+        return Listing(
+            [resource for resource in resources if zone in (None, resource.ref.zone)],
+            sorted(place for place in unreachable if zone in (None, place)),
+        )
+
+    def _fate(self, ref: Ref) -> Resource | None:
+        path = f"{compute_wire.zone_path(self._project, ref.zone)}/operations"
+        with contextlib.suppress(AccessError):  # the instance's own 404 stands without them
+            pages = self._rest.pages("compute", path, {"filter": f"targetLink eq .*/instances/{ref.id}"})
+            found = [one for page in pages for one in page.get("items", [])]
+            its_own = [one for one in found if one.get("targetLink", "").endswith(f"/instances/{ref.id}")]
+            return compute_wire.read_fate(ref, its_own, self._project)
+        return None
+
+    def _read(self, ref: Ref) -> Json | None:
+        try:
+            return self._call("GET", ref)
+        except NotFoundError:
+            return None
+
+    def _call(self, method: str, ref: Ref, verb: str = "", **how: object) -> Json:
+        return self._rest.call(
+            "compute", method, compute_wire.instance_path(self._project, ref) + verb, **how
+        )

@@ -1,0 +1,170 @@
+"""Compute Engine's JSON for instances, to and from our types. Pure."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from tpuctl.cloud import failures
+from tpuctl.cloud.provider import Host, Node, Ref, Resource, ResourceState, TpuRequest
+from tpuctl.cloud.tpu_wire import SSH_PORTS_KEY, preempted
+from tpuctl.errors import CloudError
+from tpuctl.recipe.accelerators import MACHINE_TYPES, region_of
+
+Json = Mapping[str, Any]
+MODELS = {
+    "on-demand": "STANDARD",
+    "spot": "SPOT",
+    "flex-start": "FLEX_START",
+    "reserved": "RESERVATION_BOUND",
+}
+_SHORTEST_WAIT, _LONGEST_WAIT = 90, 7200
+_STATES = {
+    "PENDING": ResourceState.QUEUED,
+    "RUNNING": ResourceState.ACTIVE,
+    **dict.fromkeys(("PROVISIONING", "STAGING", "REPAIRING"), ResourceState.PROVISIONING),
+    **dict.fromkeys(("PENDING_STOP", "STOPPING", "DEPROVISIONING"), ResourceState.DELETING),
+    **dict.fromkeys(("TERMINATED", "STOPPED", "SUSPENDED"), ResourceState.FAILED),
+}
+
+
+def zone_path(project: str, zone: str) -> str:
+    return f"projects/{project}/zones/{zone}"
+
+
+def instance_path(project: str, ref: Ref) -> str:
+    return f"{zone_path(project, ref.zone)}/instances/{ref.id}"
+
+
+def create_call(endpoint: str, project: str, request: TpuRequest) -> dict[str, Any]:
+    url = f"{endpoint}/{zone_path(project, request.ref.zone)}/instances?requestId={request.request_id}"
+    return {"method": "POST", "url": url, "body": create_body(project, request)}
+
+
+def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
+    place = zone_path(project, request.ref.zone)
+    metadata = {**request.metadata, "enable-guest-attributes": "TRUE"}  # for its host keys
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    return {
+        "name": request.ref.id,
+        "machineType": f"{place}/machineTypes/{MACHINE_TYPES[request.accelerator]}",
+        "disks": _disks(place, request),
+        "networkInterfaces": [_interface(project, request)],
+        "serviceAccounts": [{"email": request.service_account or "default", "scopes": scopes}],
+        "labels": dict(request.labels),
+        "tags": {"items": list(request.tags)},
+        "metadata": {"items": as_items(metadata)},
+        **_capacity(request),
+    }
+
+
+def as_items(metadata: Mapping[str, str]) -> list[dict[str, str]]:
+    return [{"key": key, "value": value} for key, value in metadata.items()]
+
+
+def metadata_in(section: Json) -> dict[str, str]:
+    return {item["key"]: item.get("value", "") for item in section.get("items", [])}
+
+
+def _disks(place: str, request: TpuRequest) -> list[dict[str, Any]]:
+    image = {"sourceImage": request.runtime_version, "diskSizeGb": str(request.boot_disk_gib)}
+    if not request.accelerator.startswith("v5p"):  # later generations take no Persistent Disk
+        image["diskType"] = f"{place}/diskTypes/hyperdisk-balanced"
+    data = [
+        {
+            "source": f"{place}/disks/{name}",
+            "deviceName": f"persistent-disk-{number}",  # as the TPU API names them
+            "mode": "READ_ONLY" if read_only else "READ_WRITE",
+            "autoDelete": False,
+        }
+        for number, (name, read_only) in enumerate(request.disks, start=1)
+    ]
+    return [{"boot": True, "autoDelete": True, "initializeParams": image}, *data]
+
+
+def _interface(project: str, request: TpuRequest) -> dict[str, Any]:
+    def path(named: str, parent: str) -> str:
+        return named if "/" in named else f"projects/{project}/{parent}/{named}"
+
+    interface: dict[str, Any] = {"network": path(request.network, "global/networks")}
+    if request.subnetwork:
+        interface["subnetwork"] = path(
+            request.subnetwork, f"regions/{region_of(request.ref.zone)}/subnetworks"
+        )
+    if request.public_ip:
+        interface["accessConfigs"] = [{"name": "external-nat", "type": "ONE_TO_ONE_NAT"}]
+    return interface
+
+
+def _capacity(request: TpuRequest) -> dict[str, Any]:
+    scheduling: dict[str, Any] = {
+        "provisioningModel": MODELS[request.capacity],
+        "onHostMaintenance": "TERMINATE",
+        "automaticRestart": request.capacity in ("on-demand", "reserved"),
+    }
+    if request.run_duration:
+        scheduling["maxRunDuration"] = {"seconds": str(request.run_duration)}
+    if request.run_duration or request.capacity != "on-demand":
+        scheduling["instanceTerminationAction"] = "DELETE"  # a stopped one would go on billing for its disk
+    found: dict[str, Any] = {"scheduling": scheduling}
+    if request.capacity == "flex-start":
+        wait = min(max(request.valid_for, _SHORTEST_WAIT), _LONGEST_WAIT)
+        found["params"] = {"requestValidForDuration": {"seconds": str(wait)}}
+        found["reservationAffinity"] = {"consumeReservationType": "NO_RESERVATION"}
+    if request.capacity == "reserved":
+        found["reservationAffinity"] = {
+            "consumeReservationType": "SPECIFIC_RESERVATION",
+            "key": "compute.googleapis.com/reservation-name",
+            "values": [request.reservation],
+        }
+    return found
+
+
+def read_instance(instance: Json) -> Resource:
+    word, machine = str(instance.get("status")), instance.get("machineType", "").rpartition("/")[2]
+    state, model = (
+        _STATES.get(word, ResourceState.UNKNOWN),
+        instance.get("scheduling", {}).get("provisioningModel"),
+    )
+    return Resource(
+        ref=Ref(instance["zone"].rpartition("/")[2], instance["name"], "compute"),
+        state=state,
+        detail=word,
+        accelerator=next((name for name, its in MACHINE_TYPES.items() if its == machine), machine),
+        labels=instance.get("labels", {}),
+        created_at=_time(instance.get("creationTimestamp")),
+        failure=CloudError(f"The instance is {word}.") if state is ResourceState.FAILED else None,
+        node=_node(instance) if state is ResourceState.ACTIVE else None,
+        capacity=next((name for name, its in MODELS.items() if its == model), "on-demand"),
+    )
+
+
+def read_fate(ref: Ref, operations: Sequence[Json], project: str) -> Resource | None:
+    """An instance that fails or is preempted vanishes, and only its operations say so."""
+    for operation in operations:
+        kind = operation.get("operationType")
+        if kind == "compute.instances.preempted":
+            return Resource(
+                ref, ResourceState.PREEMPTED, "preempted", "", {}, failure=preempted(), is_gone=True
+            )
+        if kind == "insert" and operation.get("status") != "DONE":
+            return Resource(ref, ResourceState.PROVISIONING, "being created", "", {})
+        if kind == "insert" and (failure := failures.of_compute_operation(operation, project)):
+            return Resource(ref, ResourceState.FAILED, "not created", "", {}, failure=failure, is_gone=True)
+    return None
+
+
+def _node(instance: Json) -> Node:
+    metadata, interface = metadata_in(instance.get("metadata", {})), instance["networkInterfaces"][0]
+    public = next(
+        (config["natIP"] for config in interface.get("accessConfigs", []) if "natIP" in config), None
+    )
+    port = int(metadata[SSH_PORTS_KEY]) if SSH_PORTS_KEY in metadata else None
+    host = Host(public or interface["networkIP"], port, interface["networkIP"], bool(public))
+    started = instance.get("lastStartTimestamp") or instance.get(
+        "creationTimestamp"
+    )  # its run duration counts from it
+    return Node(str(instance["id"]), [host], metadata, _time(started))
+
+
+def _time(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text) if text else None

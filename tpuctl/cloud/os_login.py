@@ -1,0 +1,81 @@
+"""OS Login: whether it is on, and the keys in an account's profile."""
+
+import contextlib
+from collections.abc import Mapping
+from datetime import datetime
+
+from tpuctl.cloud.compute_wire import metadata_in
+from tpuctl.cloud.failures import NotFoundError
+from tpuctl.cloud.provider import LoginKey
+from tpuctl.cloud.rest import Json, Rest
+from tpuctl.errors import AccessError, TpuctlError
+
+_SECONDS = 5
+_SETTING = "enable-oslogin"
+_TRUE = ("true", "1", "y", "yes")
+
+
+class GoogleOsLogin:
+    def __init__(self, rest: Rest) -> None:
+        self._rest, self._project = rest, rest.project
+
+    def is_on(self, metadata: Mapping[str, str]) -> bool | None:
+        if _SETTING in metadata:
+            return metadata[_SETTING].lower() in _TRUE
+        answers: list[bool] = []
+        for ask in (self._in_the_project, self._by_policy):
+            with contextlib.suppress(TpuctlError):
+                answers.append(ask())
+            if any(answers):
+                return True
+        return False if len(answers) == 2 else None
+
+    def import_key(self, account: str, key: str, expiry: datetime) -> LoginKey:
+        user, query = f"v1/users/{account}", {"projectId": self._project}
+        body = {"key": key, "expirationTimeUsec": str(int(expiry.timestamp()) * 10**6)}
+        profile: Json = {}
+        with contextlib.suppress(NotFoundError):
+            profile = self._rest.call("oslogin", "GET", f"{user}/loginProfile", params=query)
+        fingerprint, held = _find(profile, key)
+        is_their_own = held and held["key"].strip() != key  # ours has the deployment in its comment
+        if fingerprint and not is_their_own:
+            mask = {"updateMask": "expirationTimeUsec"}
+            self._rest.call("oslogin", "PATCH", f"{user}/sshPublicKeys/{fingerprint}", params=mask, json=body)
+        elif not fingerprint:
+            profile = self._rest.call(
+                "oslogin", "POST", f"{user}:importSshPublicKey", params=query, json=body
+            )["loginProfile"]
+            fingerprint = _find(profile, key)[0]
+        accounts = [
+            one for one in profile.get("posixAccounts", []) if one.get("operatingSystemType") != "WINDOWS"
+        ]
+        if not accounts:
+            raise AccessError(
+                f"OS Login has no POSIX account for {account}.",
+                "Ask your organisation's administrator for one.",
+            )
+        name = None if is_their_own or not fingerprint else f"users/{account}/sshPublicKeys/{fingerprint}"
+        return LoginKey(max(accounts, key=lambda one: one.get("primary", False))["username"], name)
+
+    def remove_key(self, name: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self._rest.call("oslogin", "DELETE", f"v1/{name}")
+
+    def _in_the_project(self) -> bool:
+        project = self._rest.once("compute", "GET", f"projects/{self._project}", _SECONDS)
+        return metadata_in(project.get("commonInstanceMetadata", {})).get(_SETTING, "").lower() in _TRUE
+
+    def _by_policy(self) -> bool:
+        path, asked = (
+            f"v1/projects/{self._project}:getEffectiveOrgPolicy",
+            {"constraint": "constraints/compute.requireOsLogin"},
+        )
+        policy = self._rest.once("cloudresourcemanager", "POST", path, _SECONDS, json=asked)
+        return bool(policy.get("booleanPolicy", {}).get("enforced"))
+
+
+def _find(profile: Json, key: str) -> tuple[str | None, Json]:
+    for fingerprint, held in profile.get("sshPublicKeys", {}).items():
+        if held.get("key", "").split()[:2] == key.split()[:2]:
+            return fingerprint, held
+    return None, {}

@@ -1,0 +1,83 @@
+"""Compute Engine's instances, as the sandbox's queued resources and back."""
+
+import hashlib
+import json
+import re
+
+from tpuctl.cloud.compute_wire import as_items, metadata_in
+from tpuctl.cloud.tpu_wire import SSH_PORTS_KEY
+from tpuctl.recipe import accelerators
+from tpuctl.sandbox.calls import Refusal
+from tpuctl.sandbox.cloud import Json, Queued
+from tpuctl.sandbox.documents import timestamp
+
+LINK = "https://www.googleapis.com/compute/v1"
+_STATUSES = {"CREATING": "PROVISIONING", "PROVISIONING": "STAGING", "ACTIVE": "RUNNING"}
+
+
+def offered_in(zone: str) -> dict[str, str]:
+    """TPU types, by their machine types."""
+    shapes = {machine: accelerators.lookup(name) for name, machine in accelerators.MACHINE_TYPES.items()}
+    return {machine: shape.name for machine, shape in shapes.items() if shape and zone in shape.family.zones}
+
+
+def as_request(instance: Json, zone: str) -> Json:
+    machine, scheduling = instance.get("machineType", "").rpartition("/")[2], instance.get("scheduling", {})
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", instance.get("name", "")):
+        raise Refusal(400, "Invalid value for field 'resource.name'.")
+    if machine not in offered_in(zone):
+        raise Refusal(400, f"Machine type with name '{machine}' does not exist in zone '{zone}'.")
+    if scheduling.get("onHostMaintenance") != "TERMINATE":
+        raise Refusal(400, "Instances with accelerators do not support live migration.")
+    node = {
+        "acceleratorType": offered_in(zone)[machine],
+        "labels": instance.get("labels", {}),
+        "tags": instance.get("tags", {}).get("items", []),
+        "metadata": metadata_in(instance.get("metadata", {})),
+    }
+    request: Json = {"tpu": {"nodeSpec": [{"nodeId": instance["name"], "node": node}]}}
+    if run := scheduling.get("maxRunDuration"):
+        request["runDuration"] = {"maxRunDuration": f"{run['seconds']}s"}
+    if wait := instance.get("params", {}).get("requestValidForDuration"):
+        request["queueingPolicy"] = {"validUntilDuration": f"{wait['seconds']}s"}
+    return request
+
+
+def path_of(queued: Queued) -> str:
+    return f"projects/{queued.project}/zones/{queued.zone}/instances/{queued.id}"
+
+
+def fingerprint(queued: Queued) -> str:
+    return hashlib.sha256(json.dumps(queued.metadata).encode()).hexdigest()[:12]
+
+
+def document(queued: Queued) -> Json:
+    assert queued.instance
+    waiting = "PENDING" if "queueingPolicy" in queued.body else "PROVISIONING"
+    asked = queued.instance["networkInterfaces"][0]
+    addresses = [{**config, "natIP": "127.0.0.1"} for config in asked.get("accessConfigs", [])]
+    ports = {SSH_PORTS_KEY: str(queued.ssh_ports[0])} if queued.ssh_ports else {}
+    return {
+        **{key: value for key, value in queued.instance.items() if key != "params"},
+        "kind": "compute#instance",
+        "id": queued.uid,
+        "selfLink": f"{LINK}/{path_of(queued)}",
+        "zone": f"{LINK}/projects/{queued.project}/zones/{queued.zone}",
+        "status": waiting
+        if queued.state == "WAITING_FOR_RESOURCES"
+        else _STATUSES.get(queued.state, "STOPPING"),
+        "creationTimestamp": timestamp(queued.created),
+        **({"lastStartTimestamp": timestamp(queued.granted)} if queued.granted else {}),
+        "networkInterfaces": [{**asked, "networkIP": "127.0.0.1", "accessConfigs": addresses}],
+        "metadata": {"fingerprint": fingerprint(queued), "items": as_items({**queued.metadata, **ports})},
+    }
+
+
+def outcome_of_its_create(queued: Queued) -> Json | None:
+    if queued.state == "FAILED":
+        code = "ZONE_RESOURCE_POOL_EXHAUSTED"
+        return {
+            "httpErrorStatusCode": 503,
+            "error": {"errors": [{"code": code, "message": "No resources are available."}]},
+        }
+    return None if queued.state in ("CREATING", "WAITING_FOR_RESOURCES", "PROVISIONING") else {}

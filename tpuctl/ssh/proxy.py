@@ -1,0 +1,45 @@
+"""A command whose stdin and stdout lead to the VM's SSH port."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from tpuctl.errors import UsageError
+
+
+class Proxy:
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.socket, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the connection)
+        try:
+            # A session of its own: Ctrl-C must not cut the link that cleaning up needs.
+            self._process = subprocess.Popen(
+                argv,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise UsageError(
+                f"ssh.via needs {argv[0]}, which cannot be run: {error.strerror}.", "Install it."
+            ) from None
+        finally:
+            theirs.close()
+
+    def last_words(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._errors.seek(0)
+        return " ".join(self._errors.read().decode(errors="replace").strip().splitlines()[-3:])[:600]
+
+    def close(self) -> None:
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        self._errors.close()
