@@ -113,7 +113,7 @@ def test_the_other_api_may_be_off(world, api):
 
     listed = world("list", machine="other").json
     assert (len(listed["deployments"]), listed["unreachable"]) == (1, [])
-    world("doctor")
+    world("doctor", f"--api={api}")
     world("gc", "--force", machine="other")
     world("down", "demo", "--force", machine="other")
     assert world.google.resources == []

@@ -107,7 +107,9 @@ def test_real_gcloud_creates_describes_and_deletes_an_instance(cli):
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout or "null")
 
-    (request,) = cli("plan", "qwen3-tpu7x", "--sandbox", "--json").json["requests"]
+    (request,) = cli(
+        "plan", "qwen3-tpu7x", "--sandbox", "--set=tpu.capacity=reserved", "--set=tpu.reservation=r", "--json"
+    ).json["requests"]
     ours = request["body"]
     image = ours["disks"][0]["initializeParams"]
     flags = [
@@ -116,11 +118,11 @@ def test_real_gcloud_creates_describes_and_deletes_an_instance(cli):
         "--maintenance-policy=TERMINATE",
     ]
     flags += [
-        "--provisioning-model=FLEX_START",
+        "--provisioning-model=RESERVATION_BOUND",
         "--max-run-duration=4h",
         "--instance-termination-action=DELETE",
     ]
-    flags += ["--reservation-affinity=none", "--scopes=cloud-platform", "--no-restart-on-failure"]
+    flags += ["--reservation-affinity=specific", "--reservation=r", "--scopes=cloud-platform"]
     gcloud(
         "create",
         "theirs",
@@ -131,7 +133,6 @@ def test_real_gcloud_creates_describes_and_deletes_an_instance(cli):
     theirs = gcloud("describe", "theirs")
 
     assert theirs["status"] == "RUNNING"
-    theirs["scheduling"]["maxRunDuration"].pop("nanos", None)
     for part in ("scheduling", "reservationAffinity", "serviceAccounts"):
         assert theirs[part] == ours[part]
     for key, value in image.items():

@@ -33,6 +33,8 @@ def methods(resource):
 def check_value(value, schema, api):
     assert not schema.get("readOnly")
     schema = document(api)["schemas"][schema["$ref"]] if "$ref" in schema else schema
+    if api.startswith("tpu") and "enum" in schema and type(value) is int:  # as its client library sends them
+        value = schema["enum"][value]
     assert type(value) is _TYPES[schema["type"]]
     assert value in schema.get("enum", [value])
     if schema.get("format") == "google-duration":
@@ -45,7 +47,7 @@ def check_value(value, schema, api):
         for key, item in value.items():
             check_value(item, schema.get("additionalProperties") or schema["properties"][key], api)
         properties = schema.get("properties", {})
-        assert {k for k, p in properties.items() if p.get("description", "").startswith("Required")} <= set(
+        assert {k for k, p in properties.items() if p.get("description", "").startswith("Required.")} <= set(
             value
         )
 

@@ -1,15 +1,23 @@
 """`doctor`."""
 
+from typing import Annotated
+
+import typer
+
 from tpuctl import paths
 from tpuctl.cli import options
 from tpuctl.cli.session import session
 from tpuctl.cli.text import checklist
+from tpuctl.errors import UsageError
 
 _A_TPU_ZONE = "us-east5-a"
 
 
 def doctor(
     project: options.Project = None,
+    api: Annotated[
+        str | None, typer.Option(help="tpu or compute. Default: that of your defaults.yaml.")
+    ] = None,
     sandbox: options.InSandbox = False,
     as_json: options.Json = False,
     verbose: options.Verbose = False,
@@ -20,6 +28,7 @@ def doctor(
         from tpuctl.lifecycle import doctor as lifecycle
         from tpuctl.lifecycle.placement import no_project
         from tpuctl.preflight.check import Check, refusal
+        from tpuctl.recipe.loader import default_of
 
         run.progress.sandbox, run.creates_nothing = sandbox, True
         files = lifecycle.check_files(run.context, paths.defaults_file(), paths.prices_file())
@@ -30,8 +39,13 @@ def doctor(
             Check("project", "pass", target.project) if target else Check.failed("project", no_project())
         ]
         zone = _A_TPU_ZONE if target else None
+        api = (
+            api or (default_of(paths.defaults_file(), "api") if files[0].status != "fail" else None) or "tpu"
+        )
+        if api not in ("tpu", "compute"):
+            raise UsageError(f"--api is tpu or compute, not {api}.")
         checks += [
-            *lifecycle.check_accounts(run.context, target or run.wiring.new_target("", sandbox), zone),
+            *lifecycle.check_accounts(run.context, target or run.wiring.new_target("", sandbox), zone, api),
             *files,
         ]
         document = {

@@ -39,9 +39,9 @@ class Wiring:
 
     def target(self, project: str | None, sandbox: bool) -> Target | None:
         """Where a command with no recipe and no record looks: by flag, defaults.yaml or gcloud."""
-        from tpuctl.recipe.loader import default_project
+        from tpuctl.recipe.loader import default_of
 
-        project = project or default_project(paths.defaults_file())
+        project = project or default_of(paths.defaults_file(), "project")
         project = project or (SANDBOX_PROJECT if sandbox else gcloud_config.project())
         return self.new_target(project, sandbox) if project else None
 

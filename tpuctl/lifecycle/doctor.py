@@ -47,9 +47,9 @@ def check_files(context: Context, defaults: Path, prices: Path) -> list[Check]:
     ]
 
 
-def check_accounts(context: Context, target: Target, zone: str | None) -> list[Check]:
+def check_accounts(context: Context, target: Target, zone: str | None, api: str) -> list[Check]:
     """Without a zone, only the credentials are looked for."""
-    google = ask_google(context, target, lambda provider: _check_google(provider, target, zone))
+    google = ask_google(context, target, lambda provider: _check_google(provider, target, zone, api))
     hub = Started(functools.partial(check_token, find_token(), hub_endpoint()), SECONDS)
     return [
         *google(),
@@ -57,14 +57,10 @@ def check_accounts(context: Context, target: Target, zone: str | None) -> list[C
     ]
 
 
-def _check_google(provider: Provider, target: Target, zone: str | None) -> list[Check]:
+def _check_google(provider: Provider, target: Target, zone: str | None, api: str) -> list[Check]:
     if not zone:
         return [Check("credentials", "pass", f"Found, for {provider.account()}.")]
-    found, survey = project.check_login(provider, target.project, zone, "tpu")
-    if any(check.name == "api" and check.status == "fail" for check in found):
-        in_compute, survey = project.check_login(provider, target.project, zone, "compute")
-        if survey:
-            found = [*in_compute, found[-1].softened("only `tpu.api: compute` works without it")]
+    found, survey = project.check_login(provider, target.project, zone, api)
     found += permissions.check(survey) if survey else []
     if not survey and not any(check.name == "api" and not check.made for check in found):
         return found

@@ -1,4 +1,4 @@
-"""The least IAM permissions of each feature. docs/google-cloud.md has the same table."""
+"""The least IAM permissions of each feature. docs/permissions.md has the same table."""
 
 from dataclasses import dataclass
 
@@ -20,13 +20,13 @@ def _each(resource: str, verbs: str) -> tuple[str, ...]:
 
 FEATURES = (
     Feature(
-        "The TPU API",
+        "the TPU API",
         "roles/tpu.admin",
         (*_each("tpu.nodes", "create get list update delete"), "tpu.operations.get"),
     ),
-    Feature("The VM's service account", "roles/iam.serviceAccountUser", ("iam.serviceAccounts.actAs",)),
+    Feature("using a service account", "roles/iam.serviceAccountUser", ("iam.serviceAccounts.actAs",)),
     Feature(
-        "Seeing all that is left",
+        "finding all leftovers",
         "roles/compute.viewer",
         ("compute.instances.list", "compute.firewalls.list", "compute.projects.get"),
     ),
@@ -72,13 +72,9 @@ def check(survey: Survey) -> list[Check]:
                 Check(
                     "iam",
                     "warning",
-                    f"{feature.name}: you lack {lacks} on the project.",
+                    f"For {feature.name}, you lack {lacks} on the project.",
                     f"{feature.role} would do.",
                 )
             )
     usable = [feature.name for feature in FEATURES if granted.issuperset(feature.permissions)]
-    return (
-        [Check("iam", "pass", f"You have the permissions for: {'; '.join(usable)}."), *found]
-        if usable
-        else found
-    )
+    return [Check("iam", "pass", f"Granted for {', '.join(usable)}."), *found] if usable else found

@@ -100,10 +100,11 @@ def check_defaults(defaults: Path) -> None:
     _finish(typed, Overrides(), str(defaults), defaults.parent)
 
 
-def default_project(defaults: Path) -> str | None:
+def default_of(defaults: Path, field: str) -> str | None:
+    """A text field of `tpu`."""
     tpu = _read(defaults).get("tpu") if defaults.exists() else None
-    project = tpu.get("project") if isinstance(tpu, dict) else None
-    return str(project) if isinstance(project, str) and not tree.is_null(project) else None
+    value = tpu.get(field) if isinstance(tpu, dict) else None
+    return str(value) if isinstance(value, str) and not tree.is_null(value) else None
 
 
 def default_ssh(defaults: Path, via: str | None) -> Ssh:

@@ -171,7 +171,7 @@ class Api:
     def _update_node(self, call: Call) -> Json:
         if call.query.get("updateMask") != "metadata":
             raise Refusal(400, "The sandbox updates only metadata.")
-        self._with_node(call).metadata = dict(call.body.get("metadata", {}))
+        self._with_node(call).metadata = documents.as_kept(call.body.get("metadata", {}))
         return self._operation(call, lambda: _EMPTY)
 
     def _delete_node(self, call: Call) -> Json:

@@ -109,7 +109,7 @@ class ComputeApi:
         if verb == "setMetadata":
             if body.get("fingerprint") != instances.fingerprint(queued):
                 raise Refusal(412, "Supplied fingerprint does not match current metadata fingerprint.")
-            queued.metadata = metadata_in(body)
+            queued.metadata = documents.as_kept(metadata_in(body))
             return self._operation(place, path, dict, verb)
         if method == "GET":
             return instances.document(queued)

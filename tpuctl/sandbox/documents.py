@@ -69,6 +69,11 @@ def node(queued: Queued, numeric_enums: bool = False) -> Json:
     }
 
 
+def as_kept(metadata: dict[str, str]) -> dict[str, str]:
+    """Without what the sandbox itself adds to each reply."""
+    return {key: value for key, value in metadata.items() if key != SSH_PORTS_KEY}
+
+
 def guest_attributes(queued: Queued, worker_ids: list[str]) -> Json:
     workers = [int(worker) for worker in worker_ids if worker] or range(len(queued.host_keys))
     keys = [queued.host_keys[worker].split() for worker in workers]
