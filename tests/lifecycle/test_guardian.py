@@ -1,5 +1,7 @@
 """When a preempted TPU is replaced, and when it is not."""
 
+import socket
+
 import pytest
 
 from tpuctl.errors import TpuctlError
@@ -23,6 +25,13 @@ def test_it_is_replaced_five_times_and_no_more(deployment, google):
     with pytest.raises(TpuctlError, match="replaced 5 times"):
         guardian.watch(deployment)
     assert len(google.creates) == 6
+
+
+def test_a_tunnel_that_fails_does_not_end_the_watch(deployment):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        guardian.carry_on(deployment, "delete", with_tunnel=True, local_port=taken.getsockname()[1])
+
+    assert (deployment.record.state, deployment.record.last_error[:13]) == ("ready", "Cannot listen")
 
 
 def test_not_once_its_lifetime_is_over(deployment, world, google):

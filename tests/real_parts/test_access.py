@@ -52,7 +52,10 @@ def test_the_interactive_shell_has_a_terminal_that_follows_the_window(serving):
     shell.sendline("stty size")
     shell.expect_exact("40 200")
     shell.setwinsize(33, 111)
-    shell.sendline("until stty size | grep 33; do sleep 0.1; done; echo wait''ing; sleep 600")
+    waits = (
+        "import time; print('wait' + 'ing'); time.sleep(600)"  # one process, or Ctrl-C can fall between two
+    )
+    shell.sendline(f'until stty size | grep 33; do sleep 0.1; done; python3 -c "{waits}"')
     shell.expect_exact("33 111")
     shell.expect_exact("waiting")
     shell.sendintr()

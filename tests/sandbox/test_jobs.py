@@ -126,7 +126,8 @@ def test_a_job_outlives_its_connection_and_its_command(cli, app):
 
 def test_functions(cli, app):
     bare(cli)
-    job = python(cli, app(main_py=PROGRAM))
+    with (cli.folder / "libtpu_lockfile").open("w"):  # held outside the VM, so not in a job's way
+        job = python(cli, app(main_py=PROGRAM))
 
     assert python(cli, "-c", f"import tpuctl; print(tpuctl.attach({job!r}).result())") == "[1, 2]"
     assert [record["state"] for record in cli.records()] == ["ready", "deleted"]

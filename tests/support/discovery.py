@@ -39,8 +39,10 @@ def check_value(value, schema, api):
     assert value in schema.get("enum", [value])
     if schema.get("format") == "google-duration":
         assert re.fullmatch(r"\d+s", value)
-    if "pattern" in schema:
-        assert re.fullmatch(schema["pattern"], value)
+    if "pattern" in schema:  # a list's is that of its items
+        assert all(
+            re.fullmatch(schema["pattern"], v) for v in (value if isinstance(value, list) else [value])
+        )
     for item in value if isinstance(value, list) else []:
         check_value(item, schema["items"], api)
     if isinstance(value, dict):

@@ -1,10 +1,12 @@
 """Which processes hold the TPU."""
 
 import contextlib
+import os
 import pwd
 import subprocess
 from pathlib import Path
 
+from .limits import HOME_VARIABLE
 from .machine import as_root
 
 _HELD = ("/dev/vfio/[0-9]*", "/dev/accel*", "*/libtpu_lockfile")
@@ -14,7 +16,7 @@ _WORDS_SHOWN = 3
 def holders() -> list[str]:
     """As root where that is possible: a container's processes are root's."""
     links = [word for pattern in _HELD for word in ("-o", "-lname", pattern)][1:]
-    folders = [str(process / "fd") for process in Path("/proc").glob("[0-9]*")]
+    folders = [str(process / "fd") for process in Path("/proc").glob("[0-9]*") if _is_on_this_vm(process)]
     find = ["find", *folders, "-maxdepth", "1", "(", *links, ")"]
     pids: set[int] = set()
     for argv in filter(None, [find, as_root(find)]):
@@ -22,6 +24,17 @@ def holders() -> list[str]:
             found = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=20)
             pids |= {int(path.split("/")[2]) for path in found.stdout.split()}
     return [_describe(pid) for pid in sorted(pids)]
+
+
+def _is_on_this_vm(process: Path) -> bool:
+    """A sandbox VM also sees the processes of the machine around it."""
+    if HOME_VARIABLE not in os.environ:
+        return True
+    mark = os.fsencode(f"{HOME_VARIABLE}={os.environ[HOME_VARIABLE]}")
+    try:
+        return mark in (process / "environ").read_bytes().split(b"\0")
+    except OSError:
+        return False
 
 
 def _describe(pid: int) -> str:

@@ -20,8 +20,12 @@ _LOOK_SECONDS = 15
 def carry_on(deployment: Deployment, policy: Policy, with_tunnel: bool, local_port: int | None) -> None:
     with _noting_failure(deployment):
         up.up(deployment, _plan(deployment), policy)
-        if with_tunnel and deployment.record.servers:
-            tunnel.ensure(deployment, local_port)
+    if with_tunnel and deployment.record.servers:
+        try:
+            with _noting_failure(deployment):
+                tunnel.ensure(deployment, local_port)
+        except TpuctlError as error:  # the TPU must be watched all the same
+            deployment.context.warn(error.message)
 
 
 def post(deployment: Deployment, plan: Plan) -> None:

@@ -65,6 +65,8 @@ def ensure(deployment: Deployment, local_port: int | None = None) -> TunnelState
                 return state
             if (process.poll() is not None) if process else not state:
                 break
+            if state and state.problem and context.store.load(deployment.record.id).state == "preempted":
+                break
     deployment.require_tpu()
     problem = state and state.problem
     raise SshError(
