@@ -7,6 +7,7 @@ import pytest
 from tpuctl.errors import TpuctlError
 from tpuctl.lifecycle import guardian
 from tpuctl.lifecycle.down import record_intent
+from tpuctl.state.record import ServerRecord
 
 
 @pytest.fixture
@@ -27,7 +28,12 @@ def test_it_is_replaced_five_times_and_no_more(deployment, google):
     assert len(google.creates) == 6
 
 
-def test_a_tunnel_that_fails_does_not_end_the_watch(deployment):
+def test_a_tunnel_that_fails_does_not_end_the_watch(deployment, monkeypatch):
+    monkeypatch.setattr(guardian, "_plan", lambda _: None)
+    monkeypatch.setattr(guardian.up, "up", lambda *_: None)
+    with deployment.edit() as record:
+        record.servers = [ServerRecord(task="0", name="gpt2", port=8000)]
+        record.effective["serve"] = [{"model": "gpt2", "port": 8000}]
     with socket.create_server(("127.0.0.1", 0)) as taken:
         guardian.carry_on(deployment, "delete", with_tunnel=True, local_port=taken.getsockname()[1])
 

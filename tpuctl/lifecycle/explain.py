@@ -63,7 +63,7 @@ def diagnosis(
     if is_private and not is_server and _NO_INTERNET.search("\n".join([error.message, *runs[-1][-30:]])):
         message = f"The VM has no public address, and cannot reach the internet.\n{error.message}"
         return Diagnosis(
-            "no_internet",
+            "no_route",
             message,
             nat_hint(record.effective["tpu"]["network"], region_of(str(record.zone))),
             found.log,
