@@ -157,3 +157,45 @@ def test_doctor_names_the_role_of_what_is_missing(world):
 
     assert [check["status"] for check in checks] == ["pass", "warning", "warning"]
     assert "roles/compute.securityAdmin" in checks[-1]["hint"]
+
+
+@pytest.mark.parametrize(
+    ("users", "status"), [([], "pass"), (["zones/z/instances/vm"], "warning"), (None, "fail")]
+)
+def test_a_data_disk_is_looked_for(world, users, status):
+    def disks(call, answer):
+        if "/disks/" not in call.path:
+            return answer()
+        assert check_call(call) == "disks.get"
+        if users is None:
+            raise Refusal(404, "The resource was not found")
+        return {"users": users}
+
+    world.google.intercept = disks
+    checks = world("plan", world.recipe, "--set=tpu.disks=data", code=2 * (status == "fail")).json["checks"]
+
+    assert [check["status"] for check in checks if check["name"] == "data-disk"] == [status]
+
+
+def test_a_stopped_instance_still_bills_for_its_disk(world):
+    world.up("tpu.api=compute")
+    world.google.intercept = lambda call, answer: (
+        {**answer(), "status": "TERMINATED"} if "/instances/" in call.path else answer()
+    )
+    error = world("extend", "1h", code=1).json["error"]
+
+    assert error["billing"] and "boot disk" in error["message"]
+
+
+def test_down_does_not_claim_to_have_left_a_tpu_that_is_stopped(world, monkeypatch):
+    world.up()
+    (theirs,) = world.google.resources
+    world.recipe.write_text(f"tpu: {{existing: {theirs.id}, zone: {ZONE}}}")
+    monkeypatch.setattr("tpuctl.lifecycle.up._converge", lambda one, *_, **__: one.note_state("ready"))
+    guest = world.up(user="bob").json["id"]
+    world.google.intercept = lambda call, answer: (
+        {**answer(), "state": "STOPPED"} if "/nodes/" in call.path else answer()
+    )
+
+    assert "may still hold the secrets" in world("down", "--force", user="bob", code=7).err
+    assert f"~/.tpuctl/{guest}" in world("down", "--forget", "--force", user="bob").err

@@ -9,6 +9,7 @@ import requests
 
 from tests.support.tools import eventually, free_port, is_listening, need_program
 from tests.support.wheels import GUEST
+from tpuctl.agent.environment import apt_settings
 
 
 def program(cli, name, script):
@@ -90,6 +91,28 @@ def test_iap(project, cli, api, start):
     assert answers(cli("up", recipe).out.strip())
     asked = (cli.folder / "asked").read_text()
     assert asked.startswith(start) and "--listen-on-stdin --project=my-project --zone=us-east5-a" in asked
+    assert len(cli("ssh", "--", "head", "-c", "20000000", "/dev/zero").out) == 20_000_000
     program(cli, "gcloud", "echo 'ERROR: [4003: failed to connect to backend]' >&2; exit 1")
     refused = cli("ssh", "--", "true", code=255).err
     assert "gcloud says: ERROR: [4003" in refused and "--source-ranges 35.235.240.0/20" in refused
+
+
+def test_the_recipes_proxy_carries_the_weights(project, cli, hub):
+    env = {"HF_ENDPOINT": "http://hub.invalid", "HTTP_PROXY": hub.endpoint, "NO_PROXY": "127.0.0.1"}
+    cli("up", project.recipe(env=env), "--no-tunnel", "--skip-checks")
+
+    assert [path for _, path, headers in hub.seen if headers["Host"] == "hub.invalid" and "/resolve/" in path]
+
+
+def test_apt_reads_the_proxy(tmp_path):
+    (tmp_path / "apt.conf").write_text(apt_settings({"https_proxy": "http://me:pw@127.0.0.1:1"}))
+    ask = [
+        need_program("apt-config", "apt"),
+        "-c",
+        tmp_path / "apt.conf",
+        "shell",
+        "P",
+        "Acquire::http::Proxy",
+    ]
+
+    assert subprocess.check_output(ask, text=True) == "P='http://me:pw@127.0.0.1:1'\n"

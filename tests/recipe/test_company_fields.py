@@ -82,3 +82,6 @@ def test_a_companys_defaults_do_not_spoil_an_existing_tpu(tmp_path):
     recipe = loader.load(str(tmp_path / "a.yaml"), loader.Overrides(), tmp_path / "defaults.yaml")
 
     assert (recipe.tpu.project, recipe.limits.lifetime, recipe.ssh.via) == ("p", None, {"command": "c"})
+    (tmp_path / "b.yaml").write_text("tpu: {type: v6e-1}")
+    by_set = loader.Overrides(["tpu.existing=t"])
+    assert loader.load(str(tmp_path / "b.yaml"), by_set, tmp_path / "defaults.yaml").tpu.network == "default"

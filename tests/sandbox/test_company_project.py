@@ -89,3 +89,21 @@ def test_an_existing_tpu_is_left_as_it_was(cli):
         code=5,
     )
     assert cloud(cli)["resources"] == [before]
+
+
+def test_two_deployments_share_a_key_under_os_login(cli):
+    cli("sandbox", "fault", "os-login")
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", cli.folder / "own"], check=True)
+    recipe = cli.recipe({"tpu": {"type": "v6e-1"}, "ssh": {"key_file": "own"}})
+    cli("up", recipe, "--sandbox", "--name=a")
+    cli("up", recipe, "--sandbox", "--name=b")
+    elsewhere = cli.folder / "b"
+    folder = cli.home / "deployments" / cli.records()[1]["id"]
+    folder.rename(elsewhere)  # as if it were another machine's
+    cli("down", "a", "--force")
+    elsewhere.rename(folder)
+
+    assert cloud(cli)["login_keys"] == {}
+    assert cli("ssh", "b", "--", "echo", "in").out == "in\n"
+    cli("down", "b", "--force")
+    assert cloud(cli)["login_keys"] == {}

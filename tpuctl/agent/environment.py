@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .layout import locked
+from .layout import locked, write_private
 from .machine import as_root, succeeds
 from .protocol import AgentError, Json
 from .runtime import LIBRARIES, Runtime
@@ -71,7 +71,11 @@ def tool(worker: Worker, requirement: str) -> Path:
 
 
 def apt_install(worker: Worker, package: str) -> None:
-    apt = as_root(["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=900"])
+    # In a file: sudo drops variables, and a proxy's address may hold a password.
+    settings = worker.task.folder / "apt.conf"
+    write_private(settings, apt_settings(os.environ))
+    variables = ["DEBIAN_FRONTEND=noninteractive", f"no_proxy={os.environ.get('no_proxy', '')}"]
+    apt = as_root(["env", *variables, "apt-get", "--config-file", str(settings)])
     if not apt:
         raise AgentError(f"The VM has no {package}, and there is no sudo to install it with.")
     for _ in range(30):  # `update` does not wait for the lock that unattended-upgrades holds at boot
@@ -79,6 +83,17 @@ def apt_install(worker: Worker, package: str) -> None:
             break
         time.sleep(10)
     worker.check(f"Installing {package}", [*apt, "install", "-y", package], installer_env(worker))
+
+
+def apt_settings(env: Mapping[str, str]) -> str:
+    """Ubuntu's archives are plain HTTP, so they go to the proxy for HTTPS if they have no other."""
+    secure = env.get("https_proxy")
+    settings = {
+        "DPkg::Lock::Timeout": "900",
+        "Acquire::http::Proxy": env.get("http_proxy") or secure,
+        "Acquire::https::Proxy": secure,
+    }
+    return "".join(f'{name} "{value}";\n' for name, value in settings.items() if value)
 
 
 class Environment:

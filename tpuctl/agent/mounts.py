@@ -124,11 +124,8 @@ def _unmount_gcsfuse(worker: Worker, folder: str) -> None:
 def _install_gcsfuse(worker: Worker) -> None:
     worker.progress("gcsfuse")
     package = worker.task.folder / "gcsfuse.deb"
-    proxies = {"https": worker.env["HTTPS_PROXY"]} if "HTTPS_PROXY" in worker.env else None
     try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler(proxies)).open(
-            _GCSFUSE, timeout=60
-        ) as reply:
+        with urllib.request.urlopen(_GCSFUSE, timeout=60) as reply:
             package.write_bytes(reply.read())
     except OSError as error:
         raise AgentError(

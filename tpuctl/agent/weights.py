@@ -84,15 +84,17 @@ def copy_from_bucket(worker: Worker, step: StepSpec) -> Json:
             list(pool.map(copy, files))
         write_json(stamp, versions)
 
-    _fill(worker, folder, files, copy_all)
+    _fill(worker, folder, files, copy_all, is_current=held == versions)
     made = [str(folder / file.path) for file in files]
     return {**_describe(folder), "made": made, "summary": f"{params['url']}, {_size(total)}"}
 
 
-def _fill(worker: Worker, folder: Path, files: list[RemoteFile], fetch: Callable[[], None]) -> None:
+def _fill(
+    worker: Worker, folder: Path, files: list[RemoteFile], fetch: Callable[[], None], is_current: bool = True
+) -> None:
     """A folder that cannot be written to, as on a read-only disk, will do if it has everything."""
     whole = all((folder / f.path).is_file() and (folder / f.path).stat().st_size == f.size for f in files)
-    if not (whole or _make_ours(folder)):
+    if not ((whole and is_current) or _make_ours(folder)):
         raise AgentError(
             f"Cannot write to {folder} on the VM.",
             "Change or remove serve.download_dir or cache.weights, "

@@ -24,6 +24,7 @@ OnLine = Callable[[str], None]
 Sinks = tuple[Callable[[bytes], None], Callable[[bytes], None]]  # for stdout and stderr. Each ends with b""
 _LONGEST_LINE = 1_000_000
 _GRACE_SECONDS = 20
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 
 
 class Stopped(BaseException):
@@ -37,6 +38,8 @@ class Worker:
         self.surroundings: Surroundings = read_json(task.layout.surroundings, None)
         held = {**secrets.load(task.layout), **read_json(task.folder / secrets.OF_A_TASK, {})}
         self.env = {**self.surroundings["env"], **held}
+        # For the agent's own downloads. In lower case, since that wins over the VM's own setting.
+        os.environ.update({key.lower(): value for key, value in self.env.items() if key.lower() in _PROXIES})
         self.secret_names = list(held)
         self.redact = secrets.Redactor(held.values())
         self.log = CappedLog(task.log, self.redact)

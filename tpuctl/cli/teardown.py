@@ -185,7 +185,13 @@ def _forget(run: Session, deployment: "Deployment") -> dict[str, Any]:
     Helper(deployment, "tunnel").stop()
     summary = summarise(deployment, "unknown").to_json()
     run.context.store.forget(record.id)
-    if record.open_attempts and not record.is_borrowed:
+    if record.open_attempts and record.is_borrowed:
+        run.context.warn(
+            f"{record.effective['tpu']['existing']} may still have the processes of {record.name}, "
+            "its secrets "
+            f"in ~/.tpuctl/{record.id}, and its SSH key, marked tpuctl-{record.id}. Remove them by hand."
+        )
+    elif record.open_attempts:
         later = f"tpuctl down {record.id} --project {record.project}{' --sandbox' if record.sandbox else ''}"
         run.context.warn(f"{record.name} is forgotten, not deleted. To delete it later: {later}")
     return summary

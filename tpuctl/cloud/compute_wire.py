@@ -125,6 +125,7 @@ def read_instance(instance: Json) -> Resource:
         _STATES.get(word, ResourceState.UNKNOWN),
         instance.get("scheduling", {}).get("provisioningModel"),
     )
+    stopped = CloudError(f"The instance is {word}, and its boot disk still bills.", billing=True)
     return Resource(
         ref=Ref(instance["zone"].rpartition("/")[2], instance["name"], "compute"),
         state=state,
@@ -132,7 +133,7 @@ def read_instance(instance: Json) -> Resource:
         accelerator=next((name for name, its in MACHINE_TYPES.items() if its == machine), machine),
         labels=instance.get("labels", {}),
         created_at=_time(instance.get("creationTimestamp")),
-        failure=CloudError(f"The instance is {word}.") if state is ResourceState.FAILED else None,
+        failure=stopped if state is ResourceState.FAILED else None,
         node=_node(instance) if state is ResourceState.ACTIVE else None,
         capacity=next((name for name, its in MODELS.items() if its == model), "on-demand"),
     )

@@ -1,6 +1,7 @@
 """OS Login: whether it is on, and the keys in an account's profile."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -12,6 +13,7 @@ from tpuctl.errors import AccessError, TpuctlError
 
 _SECONDS = 5
 _SETTING = "enable-oslogin"
+_OUR_COMMENT = re.compile(r" tpuctl-[0-9a-f]{8}\s*$")  # of any deployment: several may share ssh.key_file
 _TRUE = ("true", "1", "y", "yes")
 
 
@@ -37,7 +39,7 @@ class GoogleOsLogin:
         with contextlib.suppress(NotFoundError):
             profile = self._rest.call("oslogin", "GET", f"{user}/loginProfile", params=query)
         fingerprint, held = _find(profile, key)
-        is_their_own = held and held["key"].strip() != key  # ours has the deployment in its comment
+        is_their_own = held and not _OUR_COMMENT.search(held["key"])
         if fingerprint and not is_their_own:
             mask = {"updateMask": "expirationTimeUsec"}
             self._rest.call("oslogin", "PATCH", f"{user}/sshPublicKeys/{fingerprint}", params=mask, json=body)

@@ -154,6 +154,9 @@ class Survey(Protocol):
 
     def has_nat(self, network: str, region: str) -> bool: ...
 
+    def disk_users(self, zone: str, name: str) -> list[str] | None:
+        """The VMs that it is attached to. None if the zone has no such disk."""
+
     def granted(self, permissions: Sequence[str]) -> set[str]:
         """Those of them that the caller has on the project."""
 

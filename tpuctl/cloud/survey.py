@@ -101,6 +101,13 @@ class GoogleSurvey:
             one.get("nats") and one["network"].endswith(f"/{name}") for one in routers.get("items", [])
         )
 
+    def disk_users(self, zone: str, name: str) -> list[str] | None:
+        try:
+            disk = self._get("compute", f"projects/{self._project}/zones/{zone}/disks/{name}")
+        except NotFoundError:
+            return None
+        return [user.rpartition("/")[2] for user in disk.get("users", [])]
+
     def granted(self, permissions: Sequence[str]) -> set[str]:
         path, asked = f"v1/projects/{self._project}:testIamPermissions", {"permissions": list(permissions)}
         return set(

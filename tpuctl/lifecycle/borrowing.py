@@ -61,13 +61,14 @@ def enter(deployment: Deployment, recipe: Recipe) -> None:
 def leave(deployment: Deployment, attempt: Attempt) -> None:
     """The key goes last, since the rest needs it."""
     resource = deployment.look(attempt)
-    if not resource:
+    if not resource or resource.state is ResourceState.PREEMPTED:  # it never runs again
         return
+    give_up = f"To give up on that: tpuctl down {deployment.record.name} --forget"
     if not (resource.node and resource.state is ResourceState.ACTIVE):
-        deployment.context.warn(
-            f"{attempt.resource_id} is {resource.detail}, so tpuctl's files and key stay on it."
+        raise TpuctlError(
+            f"{attempt.resource_id} is {resource.detail}, and its disk may still hold the secrets.",
+            f"They can be removed once it runs. {give_up}",
         )
-        return
     with Fleet(deployment) as fleet:
         reached = [vm for vm in fleet.vms if deployment.record.hosts[vm.worker].host_key]
         try:
@@ -76,7 +77,7 @@ def leave(deployment: Deployment, attempt: Attempt) -> None:
             raise TpuctlError(
                 "The VM could not be reached, so its server and secrets may still be there. "
                 f"{error.__context__ or error}",
-                f"To give up on that: tpuctl down {deployment.record.name} --forget",
+                give_up,
             ) from error
     with deployment.edit() as record:
         record.attempt(attempt.resource_id).was_left = True

@@ -86,7 +86,7 @@ class Deployment:
             )
         if resource.is_dead:
             error = resource.failure or TpuctlError(f"The TPU is {resource.detail}.")
-            error.billing = False
+            error.billing = bool(error.billing)
             raise error
         return resource
 
@@ -134,7 +134,7 @@ def billing(record: Record) -> bool | None:
 def all_clear(record: Record) -> str:
     """After a teardown that was confirmed."""
     if record.is_borrowed:
-        return (
-            f"tpuctl has left {record.effective['tpu']['existing']}, which goes on billing as it did before."
-        )
+        runs = any(attempt.was_left for attempt in record.resources)
+        more = ", which goes on billing as it did before" if runs else ""
+        return f"tpuctl has left {record.effective['tpu']['existing']}{more}."
     return "Nothing is left in the cloud, and nothing is billing."

@@ -51,10 +51,10 @@ def prepare(deployment: Deployment) -> bool:
     return deployment.record.logs_in_by == "os-login" and renew(deployment)
 
 
-def renew(deployment: Deployment) -> bool:
+def renew(deployment: Deployment, anyway: bool = False) -> bool:
     with _ONE_AT_A_TIME:
         held, now = deployment.record.imported_key, deployment.context.clock.now()
-        if held and held.expires_at > now + _MARGIN:
+        if held and held.expires_at > now + _MARGIN and not anyway:
             return False
         key, provider = (
             f"{public_key(deployment)} {labels.network_tag(deployment.record)}",
@@ -94,8 +94,9 @@ def remove_key(deployment: Deployment) -> None:
     """A key that stays opens no TPU of ours, and expires."""
     if not (held := deployment.record.imported_key):
         return
+    others = [record for record in deployment.context.store.live() if record.id != deployment.record.id]
     try:
-        if held.name:
+        if held.name and held.name not in [one.imported_key.name for one in others if one.imported_key]:
             deployment.provider.os_login().remove_key(held.name)
     except TpuctlError as error:
         deployment.context.warn(

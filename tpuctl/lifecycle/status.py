@@ -192,6 +192,8 @@ def _cloud_detail(deployment: Deployment, resource: Resource | None) -> str | No
         if resource and resource.failure
         else "Google has no TPU for this deployment."
     )
+    if record.is_borrowed:
+        return f"{what} tpuctl does not replace a TPU that it did not make."
     if is_in_hand(deployment) and (
         is_held(deployment.lock_file) or (resource and not why_not_recreate(deployment))
     ):

@@ -46,7 +46,18 @@ class Vm:
         if self._connection and self._connection.is_open:
             return self._connection
         self._host()
-        patience = max(self._patience, _IMPORT_SECONDS if login.prepare(self._deployment) else 0)
+        is_new = login.prepare(self._deployment)
+        if not is_new and self._deployment.record.logs_in_by == "os-login":
+            try:
+                return self._wait_for_it(0, on_wait)
+            except KeyRefusedError:  # someone has taken the key out of the profile
+                is_new = login.renew(self._deployment, anyway=True)
+            except SshError:
+                if not self._patience:
+                    raise
+        return self._wait_for_it(max(self._patience, _IMPORT_SECONDS if is_new else 0), on_wait)
+
+    def _wait_for_it(self, patience: float, on_wait: Callable[[str], None] | None) -> Connection:
         refused_since = None
         for waited in self._deployment.context.clock.polls(patience, slowest=1):
             self._refused_for = 0 if refused_since is None else waited - refused_since

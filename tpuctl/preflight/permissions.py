@@ -31,6 +31,9 @@ FEATURES = (
         ("compute.instances.list", "compute.firewalls.list", "compute.projects.get"),
     ),
     Feature(
+        "the checks of disks and NAT", "roles/compute.viewer", ("compute.disks.get", "compute.routers.list")
+    ),
+    Feature(
         "`tpu.api: compute`",
         "roles/compute.instanceAdmin.v1",
         (
@@ -38,7 +41,7 @@ FEATURES = (
                 "compute.instances",
                 "create get delete setMetadata setLabels setTags setServiceAccount getGuestAttributes",
             ),
-            *_each("compute.disks", "create use"),
+            *_each("compute.disks", "create use useReadOnly"),
             *_each("compute.subnetworks", "use useExternalIp"),
             *_each("compute.zoneOperations", "get list"),
         ),

@@ -11,7 +11,7 @@ from tpuctl.errors import CredentialsError, QuotaError, TpuctlError
 from tpuctl.preflight.check import Check, Started
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.models import Recipe
-from tpuctl.recipe.tpu import Tpu
+from tpuctl.recipe.tpu import Disk, Tpu
 
 SECONDS = 12
 _BUCKET = re.compile(r"gs://([a-z0-9][\w.-]{1,220}[a-z0-9])")
@@ -28,6 +28,10 @@ def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
         "zone": functools.partial(_zones, survey, tpu),
         "quota": functools.partial(_quota, survey, tpu),
         **({} if tpu.public_ip else {"nat": functools.partial(_nat, survey, tpu)}),
+        **{
+            f"data-disk {disk.name}": functools.partial(_disk, survey, disk, tpu.zones[0])
+            for disk in tpu.disks
+        },
         **{f"bucket {name}": functools.partial(_bucket, survey, name, tpu.zones) for name in buckets},
     }
     if tpu.existing:
@@ -160,7 +164,8 @@ def nat_hint(network: str, region: str) -> str:
         f"{region} && "
         f"gcloud compute routers nats create nat --router nat --region {region} "
         "--auto-allocate-nat-external-ips "
-        "--nat-all-subnet-ip-ranges\nOr give the VM a proxy, in env.HTTPS_PROXY."
+        "--nat-all-subnet-ip-ranges\nOr give the VM a proxy in env.HTTPS_PROXY. Docker's engine and the "
+        "watchdog do not use it, so choose install.method: pip, and turn on Private Google Access."
     )
 
 
@@ -174,6 +179,16 @@ def _nat(survey: Survey, tpu: Tpu) -> Check:
         )
         return Check("nat", "warning", message, nat_hint(tpu.network, lacking[0]))
     return Check("nat", "pass", f"The network has Cloud NAT in {', '.join(regions)}.")
+
+
+def _disk(survey: Survey, disk: Disk, zone: str) -> Check:
+    if (users := survey.disk_users(zone, disk.name)) is None:
+        hint = "Set tpu.zone to the disk's own, which `gcloud compute disks list` shows."
+        return Check("data-disk", "fail", f"There is no disk called {disk.name} in {zone}.", hint)
+    if users and disk.mode == "read-write":
+        message = f"The disk {disk.name} is attached to {users[0]}, and only one VM can write to it."
+        return Check("data-disk", "warning", message, "Detach it before the TPU is granted.")
+    return Check("data-disk", "pass", f"The disk {disk.name} is in {zone}.")
 
 
 def _bucket(survey: Survey, name: str, zones: list[str]) -> Check:

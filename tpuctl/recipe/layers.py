@@ -1,6 +1,7 @@
 """Combining what was typed: defaults.yaml under the recipe, and `--set` over it."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 from tpuctl.errors import RecipeError, UsageError
@@ -37,9 +38,9 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
     return problems
 
 
-def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any]) -> None:
-    tpu = recipe.get("tpu")
-    is_borrowed = isinstance(tpu, dict) and not is_null(tpu.get("existing"))
+def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any], sets: Sequence[str] = ()) -> None:
+    """`sets` are applied later, but may decide that the TPU is an existing one."""
+    is_borrowed = _is_borrowed(recipe, sets)
     for key, default in defaults.items():
         # A company's network and limits are for new TPUs. Stated in the recipe itself, they are refused.
         if is_borrowed and key in _FOR_AN_EXISTING_TPU and isinstance(default, dict):
@@ -55,6 +56,14 @@ def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any]) -> None:
             _put(recipe, key, default, getattr(defaults, "origins", {}).get(key))
         elif isinstance(recipe[key], dict) and isinstance(default, dict):
             fill_defaults(recipe[key], default)
+
+
+def _is_borrowed(recipe: dict[str, Any], sets: Sequence[str]) -> bool:
+    trial = {"tpu": dict(tpu) if isinstance(tpu := recipe.get("tpu"), dict) else {}}
+    for assignment in sets:
+        if assignment.partition("=")[0].strip() in ("tpu", "tpu.existing"):
+            apply_set(trial, assignment)
+    return isinstance(trial["tpu"], dict) and not is_null(trial["tpu"].get("existing"))
 
 
 def apply_set(recipe: dict[str, Any], assignment: str) -> None:

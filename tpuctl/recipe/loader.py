@@ -41,7 +41,7 @@ def load(
         typed["name"] = name_from(path.stem)
     if defaults and defaults.exists():
         underneath = _read(defaults)
-        layers.fill_defaults(typed, underneath)
+        layers.fill_defaults(typed, underneath, overrides.sets)
         typed.problems += underneath.problems
     return _finish(typed, overrides, str(path), path.absolute().parent, review)
 
@@ -53,7 +53,7 @@ def for_a_job(name: str, tpu_type: str, overrides: Overrides, defaults: Path) ->
     typed["name"] = name
     if defaults.exists():
         layers.fill_defaults(
-            typed, {key: value for key, value in _read(defaults).items() if key != "install"}
+            typed, {key: value for key, value in _read(defaults).items() if key != "install"}, overrides.sets
         )
     typed["install"] = {"method": "none", "check_devices": False}
     return _finish(typed, overrides, "the command line", Path.cwd())
@@ -62,7 +62,7 @@ def for_a_job(name: str, tpu_type: str, overrides: Overrides, defaults: Path) ->
 def from_mapping(recipe: Mapping[str, Any], overrides: Overrides, defaults: Path) -> Recipe:
     typed = _parse(json.dumps({"name": "python", **recipe}, default=str), "the recipe")
     if defaults.exists():
-        layers.fill_defaults(typed, _read(defaults))
+        layers.fill_defaults(typed, _read(defaults), overrides.sets)
     return _finish(typed, overrides, "the recipe", Path.cwd())
 
 

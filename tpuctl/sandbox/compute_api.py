@@ -58,7 +58,9 @@ class ComputeApi:
             return {} if self._cloud.faults.is_on("no-nat") else {"items": [nat]}
         if project and not zone and self._cloud.faults.is_on("no-project-access"):
             raise Refusal(403, f"Required 'compute.projects.get' permission for '{path}'")
-        if collection in ("images", "imageFamilyViews", "machineTypes") or (project and not collection):
+        if collection in ("disks", "images", "imageFamilyViews", "machineTypes") or (
+            project and not collection
+        ):
             found = {"name": name or zone or project, "selfLink": f"{LINK}/{path}"}
             return {"image": found} if collection == "imageFamilyViews" else found
         raise Refusal(404, f"The resource '{path}' was not found")

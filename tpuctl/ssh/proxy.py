@@ -7,20 +7,41 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from typing import cast
 
 from tpuctl.errors import UsageError
 
 
+class Duplex:
+    """Two sockets as one, with as much of a socket as paramiko uses."""
+
+    def __init__(self, outgoing: socket.socket, incoming: socket.socket) -> None:
+        self._ends = (outgoing, incoming)
+        self.send, self.recv = outgoing.send, incoming.recv
+        self._closed = False
+
+    def settimeout(self, seconds: float | None) -> None:
+        for end in self._ends:
+            end.settimeout(seconds)
+
+    def close(self) -> None:
+        self._closed = True
+        for end in self._ends:
+            end.close()
+
+
 class Proxy:
     def __init__(self, argv: Sequence[str]) -> None:
-        self.socket, theirs = socket.socketpair()
+        # Not one for both: gcloud makes its stdin non-blocking, and would lose what it cannot write at once.
+        (outgoing, stdin), (incoming, stdout) = socket.socketpair(), socket.socketpair()
+        self.socket = cast(socket.socket, Duplex(outgoing, incoming))
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the connection)
         try:
             # A session of its own: Ctrl-C must not cut the link that cleaning up needs.
             self._process = subprocess.Popen(
                 argv,
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
+                stdin=stdin.fileno(),
+                stdout=stdout.fileno(),
                 stderr=self._errors,
                 start_new_session=True,
             )
@@ -29,7 +50,8 @@ class Proxy:
                 f"ssh.via needs {argv[0]}, which cannot be run: {error.strerror}.", "Install it."
             ) from None
         finally:
-            theirs.close()
+            stdin.close()
+            stdout.close()
 
     def last_words(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

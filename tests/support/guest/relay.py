@@ -5,6 +5,7 @@ import select
 import socket
 import sys
 
+os.set_blocking(0, False)  # as gcloud's IAP tunnel does
 with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as link:
     while True:
         if link in select.select([link, 0], [], [])[0]:
