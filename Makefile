@@ -11,7 +11,7 @@ demo: .venv/sandbox-installed
 	$(DEMO) chat -m 'What is the capital of France?' --temperature 0
 
 test: .venv/dev-installed
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test-kill: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 4 -m campaign -q tests/kill

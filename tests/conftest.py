@@ -30,6 +30,11 @@ _USERS_OWN = (
 )
 
 
+def pytest_collection_modifyitems(items):
+    """Slow tiers first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("sandbox", "real_parts"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def fence(tmp_path_factory):
     """No test reaches anything outside, or reads the user's own credentials."""

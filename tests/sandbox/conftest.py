@@ -4,9 +4,11 @@ from tests.support.cli import Cli
 
 
 @pytest.fixture(scope="session")
-def new_sandbox_user(tmp_path_factory):
+def new_sandbox_user(tmp_path_factory, worker_id):
     """Users who share one download of the model."""
-    models = tmp_path_factory.mktemp("models")
+    own = tmp_path_factory.getbasetemp()
+    models = (own if worker_id == "master" else own.parent) / "models"
+    models.mkdir(exist_ok=True)
 
     def new(folder):
         cli = Cli(folder)

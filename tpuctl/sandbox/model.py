@@ -41,8 +41,9 @@ class Model:
                 draft = converted.with_name(f"{converted.name}.part")
                 convert(folder, self._vocabulary, draft)
                 draft.rename(converted)
+        # A model this small waits for memory, so more threads for one request would only spin.
         self._generator = ctranslate2.Generator(
-            str(converted), compute_type="float32", inter_threads=PARALLEL_REQUESTS
+            str(converted), compute_type="float32", inter_threads=PARALLEL_REQUESTS, intra_threads=1
         )
 
     def chat_prompt(self, messages: Sequence[dict[str, str]]) -> str:

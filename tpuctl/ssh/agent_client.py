@@ -56,7 +56,8 @@ def package(entry: str, modules: Iterable[str], more: Mapping[str, str] | None =
 def archive() -> bytes:
     sources = sorted(_SOURCES.with_name("gateway").glob("*.py"))
     gateway = {f"tpuctl_gateway/{source.name}": source.read_text("utf-8") for source in sources}
-    return package("main", sorted(source.stem for source in _SOURCES.glob("*.py")), gateway)
+    modules = sorted(source.stem for source in _SOURCES.glob("*.py") if source.stem != "launch")
+    return package("main", modules, {**gateway, "__main__.py": (_SOURCES / "launch.py").read_text("utf-8")})
 
 
 def error_from(failure: Failure) -> TpuctlError:
