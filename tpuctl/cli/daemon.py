@@ -7,11 +7,11 @@ import sys
 
 import typer
 
-from tpuctl.cli.session import collect_garbage_rarely, raise_on_signals, session
+from tpuctl.cli.session import raise_on_signals, session, speed_up_imports
 
 
 def main(role: str, deployment_id: str, detail: str | None = None) -> None:
-    collect_garbage_rarely()
+    speed_up_imports()
     with session(as_json=False, verbose=False) as run:
         from tpuctl.lifecycle.helpers import Helper
 

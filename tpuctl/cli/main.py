@@ -26,7 +26,7 @@ from tpuctl.cli import (
     smoke,
     teardown,
 )
-from tpuctl.cli.session import Session, collect_garbage_rarely, raise_on_signals
+from tpuctl.cli.session import Session, raise_on_signals, speed_up_imports
 from tpuctl.errors import UsageError, as_error
 
 
@@ -93,7 +93,7 @@ def _root(
 
 
 def main() -> None:
-    collect_garbage_rarely()
+    speed_up_imports()
     raise_on_signals()
     args = sys.argv[1:]
     try:

@@ -146,10 +146,13 @@ class Session:
             error.billing = False
 
 
-def collect_garbage_rarely() -> None:
-    """Imports make many objects and no garbage. Looking through them took a fifth of a short command."""
+def speed_up_imports() -> None:
+    """For tpuctl's own processes only, never a program that imports it."""
+    # Imports make many objects and no garbage. Looking through them took a fifth of a short command.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # An optional part of Google's library, which would load all of aiohttp wherever that is installed.
+    sys.modules["google.api_core.operations_v1.transports.rest_asyncio"] = None  # type: ignore[assignment]
 
 
 def raise_on_signals() -> None:
