@@ -71,7 +71,7 @@ def test_the_shipped_docker_recipe(project, cli, docker):
     assert the_container(docker)["HostConfig"]["ShmSize"] == 1 << 30
     assert (project.root / "cache/container/starts").read_text() == "start\nstart\n"
 
-    next(p for p in project.machines.processes(project.node) if "servers" in p.cmdline()).kill()
+    project.supervisor().kill()
     cli("stop")
     assert docker("ps", "--all", "--quiet") == ""
     assert not is_listening(project.port)

@@ -126,8 +126,7 @@ def test_up_rides_out_dropped_connections_and_a_reboot(project, cli):
     project.hub.open.clear()
     up = cli.start("up", project.recipe(), "--json")
     read_until(up, "Weights: download")
-    for session in project.machines.sessions(project.node):
-        session.kill()
+    project.machines.signal_sessions(project.node)
     project.cloud.reboot()
     project.hub.open.set()
 
@@ -161,7 +160,7 @@ def test_a_server_that_exits_even_with_0_is_restarted_up_to_a_cap_and_then_up_re
 
 def test_a_killed_supervisor_leaves_no_server_holding_the_chips(project, cli):
     cli("up", project.recipe(), "--no-tunnel")
-    next(p for p in project.machines.processes(project.node) if "servers" in p.cmdline()).kill()
+    project.supervisor().kill()
 
     eventually(lambda: not is_listening(project.port))
     status = cli("status", "--json").json

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 import requests
 
-from tests.support.tools import eventually, free_port, is_listening
+from tests.support.tools import eventually, free_port, is_listening, of_each
 from tpuctl.agent.machine import allow_many_files
 
 
@@ -32,12 +32,10 @@ def test_it_reconnects_on_the_same_port(project, cli):
     url = cli("up", recipe).out.strip()
     pid = tunnel_pid(cli)
 
-    for session in project.machines.sessions(project.node):
-        session.kill()
+    project.machines.signal_sessions(project.node)
     eventually(lambda: answers(url))
 
-    for session in project.machines.sessions(project.node):  # a link that dies without a word
-        session.suspend()
+    project.machines.signal_sessions(project.node, signal.SIGSTOP)  # a link that dies without a word
     eventually(lambda: answers(url))
 
     project.cloud.reboot()
@@ -101,7 +99,7 @@ def echo_tunnel(project, cli, request):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)),
         check=True,
     )
-    assert any(process.name() == "ssh" for process in cli.processes()) == by_openssh
+    assert ("ssh" in of_each(cli.processes(), lambda process: process.name()).values()) == by_openssh
     allow_many_files()
     return port, project.port
 

@@ -71,8 +71,7 @@ def test_a_jump_host_and_the_users_own_key(project, cli, jump_host):
 
     before = forwards()
     assert before and answers(url) and "ssh-rsa" in project.node.metadata["ssh-keys"]
-    for session in project.machines.sessions(project.node):
-        session.kill()
+    project.machines.signal_sessions(project.node)
     eventually(lambda: forwards() > before and answers(url))
     cli("down", "--force")
     assert (cli.folder / "own").exists()

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.project import steps_of
 from tests.support.real_vllm import ARGS, HBM_GIB
-from tests.support.tools import REPOSITORY, eventually
+from tests.support.tools import REPOSITORY, eventually, running
 from tpuctl.engines.vllm import PINNED_VERSION, Vllm
 from tpuctl.preflight import flags, memory, sizing
 from tpuctl.preflight.known_models import known_facts
@@ -161,5 +161,5 @@ def test_real_failures_are_diagnosed(project):
 
 
 def the_engine(project):
-    (engine,) = [p for p in project.machines.processes(project.node) if "EngineCor" in " ".join(p.cmdline())]
+    (engine,) = running(project.machines.processes(project.node), "EngineCor")
     return engine

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.tools import REPOSITORY, eventually, need_program
+from tests.support.tools import REPOSITORY, eventually, need_program, running
 
 RELAY = f"{shlex.quote(sys.executable)} {REPOSITORY}/tests/support/guest/relay.py"
 
@@ -77,8 +77,8 @@ def test_an_existing_tpu_is_left_as_it_was(cli):
 
     assert cloud(cli)["resources"] == [before]
     assert not list(cli.home.glob(f"sandbox/vms/*/home/.tpuctl/{up['id']}"))
-    running = {process.pid: " ".join(process.cmdline()) for process in cli.processes()}
-    assert sleeper in running and not [line for line in running.values() if "model_server" in line]
+    assert sleeper in [process.pid for process in cli.processes()]
+    assert not running(cli.processes(), "model_server")
     cli(
         "up",
         neighbour,

@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from tests.support.hub import GOOD_TOKEN
-from tests.support.tools import REPOSITORY, eventually
+from tests.support.tools import REPOSITORY, eventually, of_each, running
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 MODEL = "Qwen/Qwen2-7B-Instruct"
@@ -124,9 +124,8 @@ def test_it_has_a_shell_and_files_but_no_sudo_and_nothing_outside(user):
 
 
 def test_it_binds_only_loopback_and_writes_only_in_its_folder(user):
-    listening = [
-        c.laddr.ip for p in user.processes() for c in p.net_connections() if c.status == psutil.CONN_LISTEN
-    ]
+    sockets = of_each(user.processes(), psutil.Process.net_connections).values()
+    listening = [one.laddr.ip for own in sockets for one in own if one.status == psutil.CONN_LISTEN]
 
     assert len(listening) == 4  # the API, SSH, the server and the tunnel
     assert all(ipaddress.ip_address(address).is_loopback for address in listening)
@@ -134,7 +133,7 @@ def test_it_binds_only_loopback_and_writes_only_in_its_folder(user):
 
 
 def test_the_token_reaches_the_server_and_one_file_of_the_vm(user):
-    (server,) = [p for p in user.processes() if "tpuctl.sandbox.model_server" in p.cmdline()]
+    (server,) = running(user.processes(), "-m tpuctl.sandbox.model_server")
     holders = [p for p in user.home.rglob("*") if p.is_file() and GOOD_TOKEN.encode() in p.read_bytes()]
 
     assert server.environ()["HF_TOKEN"] == GOOD_TOKEN

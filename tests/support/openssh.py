@@ -6,13 +6,14 @@ Each is a mount and process namespace, so the machine's own users and files are 
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
 import psutil
 
-from tests.support.tools import eventually, find_python, free_port, is_listening, need, need_program
+from tests.support.tools import eventually, find_python, free_port, is_listening, need, need_program, of_each
 from tests.support.wheels import GUEST
 from tpuctl.sandbox.machines import authorized_keys
 from tpuctl.sandbox.vm import OFF_GOOGLE_CLOUD
@@ -97,13 +98,18 @@ class OpenSshMachines:
     def processes(self, queued):
         return psutil.Process(self._running[queued.uid].pid).children(recursive=True)
 
-    def sessions(self, queued):
-        return [p for p in self.processes(queued) if p.name().startswith("sshd") and p.uids().real == UID]
+    def signal_sessions(self, queued, number=signal.SIGKILL):
+        """Signal the sshd process of each connection."""
+        found = of_each(
+            self.processes(queued), lambda p: p.name().startswith("sshd") and p.uids().real == UID
+        )
+        sessions = [process for process, is_session in found.items() if is_session]
+        of_each(sessions, lambda session: session.send_signal(number))
 
     def halt(self, queued):
         if process := self._running.pop(queued.uid, None):
-            for first in psutil.Process(process.pid).children():
-                first.kill()  # the namespace's other processes end with it
+            # The namespace's other processes end with its first.
+            of_each(psutil.Process(process.pid).children(), psutil.Process.kill)
             process.wait()
 
     def destroy(self, queued):

@@ -1,13 +1,10 @@
 """A stand-in Google Cloud project whose VMs run OpenSSH. tpuctl is not told: nothing is swapped."""
 
-import contextlib
-
-import psutil
 import requests
 
 from tests.support.cloud import WatchedCloud
 from tests.support.openssh import OpenSshMachines
-from tests.support.tools import free_port
+from tests.support.tools import command_lines, free_port, of_each
 
 MODEL = "acme/tiny"
 
@@ -48,11 +45,11 @@ class Project:
         return requests.get(f"http://127.0.0.1:{self.port}/facts", timeout=30).json()
 
     def command_lines(self):
-        found = []
-        for process in self.machines.processes(self.node):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                found.append(" ".join(process.cmdline()))
-        return found
+        return list(command_lines(self.machines.processes(self.node)).values())
+
+    def supervisor(self):
+        arguments = of_each(self.machines.processes(self.node), lambda process: process.cmdline())
+        return next(process for process in arguments if "servers" in arguments[process])
 
     def close(self):
         self.cli.end_processes()

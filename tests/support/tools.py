@@ -1,5 +1,6 @@
 """Small helpers for tests."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -55,6 +56,23 @@ def free_port():
 def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def of_each(processes, ask):
+    """The answer for each process, without those that have ended since they were listed."""
+    answers = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            answers[process] = ask(process)
+    return answers
+
+
+def command_lines(processes):
+    return of_each(processes, lambda process: " ".join(process.cmdline()))
+
+
+def running(processes, text):
+    return [process for process, line in command_lines(processes).items() if text in line]
 
 
 def processes_under(folder, *variables):
