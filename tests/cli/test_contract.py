@@ -6,9 +6,19 @@ import pytest
 from tpuctl import __version__
 
 
+def test_help_cuts_nothing_short(cli):
+    def shown(*command):
+        return " ".join(cli(*command, "--help", env={"COLUMNS": "80"}).out.split())
+
+    assert "and confirm that it is gone." in shown()
+    assert "a TPU that was made for it." in shown("jobs")
+    assert "--sandbox Use a local stand-in" in shown("up")
+
+
 def test_version_and_help(cli):
     assert cli("--version").out == f"tpuctl {__version__}\n"
     assert "tunnel" in cli(code=2).out
+    assert "cancel" in cli("jobs", code=2).out
 
 
 @pytest.mark.parametrize(

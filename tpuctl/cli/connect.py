@@ -29,7 +29,7 @@ class TakesCommand(TyperCommand):
         return super().parse_args(ctx, args[:cut])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [*super().collect_usage_pieces(ctx), "[-- CMD...]"]
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS...]" if self.name == "run" else "[-- CMD...]"]
 
 
 def tunnel(

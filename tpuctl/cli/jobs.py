@@ -19,7 +19,7 @@ from tpuctl.errors import TpuctlError, UsageError
 if TYPE_CHECKING:
     from tpuctl.jobs.job import Job
 
-app = typer.Typer(help="Follow, collect or cancel the jobs of `tpuctl run`.", no_args_is_help=True)
+app = typer.Typer(help="Follow, collect or cancel the jobs of `tpuctl run`.")
 JobId = Annotated[
     str | None, typer.Argument(help="A job's id. Not needed when there is one.", show_default=False)
 ]

@@ -1,10 +1,9 @@
 """The `tpuctl` command."""
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from tpuctl import __version__
 from tpuctl.cli import (
@@ -26,23 +25,16 @@ from tpuctl.cli import (
     smoke,
     teardown,
 )
+from tpuctl.cli.groups import Commands
 from tpuctl.cli.session import Session, raise_on_signals, speed_up_imports
 from tpuctl.errors import UsageError, as_error
 
-
-class _Commands(TyperGroup):
-    """`bench` takes a NAME, so `bench compare` cannot be an ordinary subcommand."""
-
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        joined = ["bench compare", *args[2:]] if args[:2] == ["bench", "compare"] else args
-        return super().resolve_command(ctx, joined)
-
-
 app = typer.Typer(
-    cls=_Commands,
+    cls=Commands,
     help="From a recipe to a vLLM endpoint on a Google Cloud TPU.",
     epilog="To try it for free: tpuctl up qwen2-v6e --sandbox",
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the rich form gives switches a type, and cuts long words short
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(deploy.up)
@@ -72,9 +64,9 @@ app.command()(recipes.schema)
 app.command()(recipes.validate)
 app.command()(planning.plan)
 app.command()(doctor.doctor)
-app.add_typer(models.app, name="models")
-app.add_typer(jobs.app, name="jobs")
-app.add_typer(sandbox.app, name="sandbox")
+app.add_typer(models.app, name="models", cls=Commands)
+app.add_typer(jobs.app, name="jobs", cls=Commands)
+app.add_typer(sandbox.app, name="sandbox", cls=Commands)
 
 
 def _print_version(wanted: bool) -> None:
@@ -97,7 +89,7 @@ def main() -> None:
     raise_on_signals()
     args = sys.argv[1:]
     try:
-        sys.exit(app(args or ["--help"], prog_name="tpuctl", standalone_mode=False) or (0 if args else 2))
+        sys.exit(app(args, prog_name="tpuctl", standalone_mode=False))
     except KeyboardInterrupt as interrupt:
         sys.exit(as_error(interrupt).exit_code)
     except typer.TyperException as problem:

@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from tpuctl.lifecycle.vm import Vm
     from tpuctl.recipe.models import Recipe
 
-app = typer.Typer(help="List, load and unload the models of a running deployment.", no_args_is_help=True)
-Words = Annotated[list[str], typer.Argument(metavar="[NAME] MODEL", show_default=False)]
+app = typer.Typer(help="List, load and unload the models of a running deployment.")
+Words = Annotated[
+    list[str],
+    typer.Argument(metavar="[NAME] MODEL", help="The deployment, if there are several, and the model."),
+]
 
 
 @app.command("list")

@@ -12,7 +12,7 @@ from tpuctl.cli.text import table
 from tpuctl.errors import UsageError
 from tpuctl.sandbox.faults import EVENTS, FAULTS
 
-app = typer.Typer(help="Start, stop and disturb the local stand-in for Google Cloud.", no_args_is_help=True)
+app = typer.Typer(help="Start, stop and disturb the local stand-in for Google Cloud.")
 
 
 @app.command()
