@@ -119,6 +119,14 @@ def test_what_cannot_work_is_refused_before_any_load(bench, server, args, says):
     assert server.streamed() == []
 
 
+def test_the_length_of_random_prompts_is_no_difference_between_runs_of_your_own(bench, world):
+    Path("own.jsonl").write_text('{"prompt": "The sea is"}\n')
+    bench("-o", "a.json", "--prompts=own.jsonl")
+    bench("-o", "b.json", "--prompts=own.jsonl", "--set=bench.input_tokens=9")
+
+    assert world("bench", "compare", "a.json", "b.json").json["warnings"] == []
+
+
 def test_compare(bench, world, server):
     bench("-o", "a.json", "--label=tpu")
     bench("-o", "b.json", "--label=same")

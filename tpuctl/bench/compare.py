@@ -59,6 +59,8 @@ def differences(results: list[Result]) -> list[str]:
         )
     }
     values["prompts"] = [result.provenance.get("prompts_sha256") for result in results]
+    if any(values["prompts"]):
+        del values["input_tokens"]  # it shapes only random prompts
     values["where the requests were sent from"] = [result.source == "vm" for result in results]
     unlike = [key for key, each in values.items() if any(value != each[0] for value in each)]
     return [f"The runs differ in {', '.join(unlike)}, so they did not do the same work."] if unlike else []

@@ -168,7 +168,7 @@ def compare(
             "report": output and str(output),
             "sandbox": any(one.sandbox for one in results),
         }
-        run.result(document, as_text(results))
+        run.result(document, as_text(results) + (f"\n\nSaved {output}" if output else ""))
 
 
 def _settings(base: object, changes: list[str]) -> "Bench":
