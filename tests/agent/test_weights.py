@@ -18,10 +18,10 @@ def download(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(agent_hub.random, "uniform", lambda *_: 0)  # no waiting between tries
     hub.publish("acme/model", FILES, gated=True)
 
-    def download(token=GOOD_TOKEN):
+    def download(token=GOOD_TOKEN, revision="main"):
         client, progress = Hub(hub.endpoint, "acme/model", token), []
-        commit = client.commit("main")
-        fetch(client, commit, client.files(commit), tmp_path, progress.append, piece_bytes=3000)
+        commit = client.commit(revision)
+        fetch(client, commit, client.listing(commit).files, tmp_path, progress.append, piece_bytes=3000)
         return progress
 
     return download
@@ -64,6 +64,31 @@ def test_a_damaged_file_is_not_kept(hub, download, tmp_path):
 def test_a_refusal_is_about_access(download):
     with pytest.raises(AgentError, match="401 GatedRepo") as caught:
         download(token="hf_stale")
+    assert caught.value.kind == "model_access"
+
+
+def test_a_mirror_that_lists_one_folder_at_a_time_gives_the_commit_asked_for(hub, download, tmp_path):
+    files = {**FILES, "a b/deep/er.txt": b"deeper"}
+    wanted = hub.publish("acme/model", files)
+    hub.publish("acme/model")
+    hub.only_lists = ["", "sub", "a b", "a b/deep"]
+    download(revision=wanted)
+
+    assert on_disk(tmp_path) == files
+
+
+def test_a_folder_that_a_mirror_will_not_list_is_named(hub):
+    commit = hub.publish("acme/model", FILES)
+    hub.only_lists = [""]
+    listing = Hub(hub.endpoint, "acme/model", None).listing(commit)
+
+    assert {file.path for file in listing.files} == set(FILES) - {"sub/a b.txt"}
+    assert listing.unlisted_folders == ["sub"]
+
+
+def test_a_commit_that_is_not_there_is_refused(download):
+    with pytest.raises(AgentError, match="404 RevisionNotFound") as caught:
+        download(revision="0" * 40)
     assert caught.value.kind == "model_access"
 
 

@@ -6,7 +6,8 @@ import re
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from pathlib import PurePosixPath
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 GOOD_TOKEN = "hf_madeUpTokenForTests0123456789abcdef"
 OTHER_TOKEN = "hf_madeUpTokenWithNoAccess0123456789ab"
@@ -33,6 +34,7 @@ class FakeHub:
         self.cut_downloads = 0
         self.ignore_ranges = False
         self.corrupt = False
+        self.only_lists = None  # folders: a mirror that lists these, one at a time, and knows only `main`
         self.open = threading.Event()  # cleared, downloads wait
         self.open.set()
         self._servers = [self._serve(), self._serve()]
@@ -103,7 +105,9 @@ class FakeHub:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         files = repo.commits[commit]
         if route == "tree":
-            return self._tree(files, url)
+            return self._tree(files, file or "", url)
+        if route == "revision" and revision != "main" and self.only_lists is not None:
+            return 404, {}, b""
         if route != "resolve":
             info = {"id": name, "sha": commit, "gated": repo.gated and "manual"}
             info["siblings"] = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
@@ -120,19 +124,26 @@ class FakeHub:
             return 302, {"Location": f"{self._cdn}/cdn{url.path}"}, b""
         return 200, {"X-Repo-Commit": commit, "ETag": '"0"'}, files[file]
 
-    def _tree(self, files, url):
-        start = int(parse_qs(url.query).get("cursor", ["0"])[0])
-        entries = [
+    def _tree(self, files, folder, url):
+        query = dict(parse_qsl(url.query))
+        if self.only_lists is not None and ("recursive" in query or folder not in self.only_lists):
+            return 404, {}, b""
+        folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]}
+        entries = [{"type": "directory", "path": name, "size": 0} for name in sorted(folders)] + [
             {
                 "type": "file",
                 "path": name,
                 "size": len(data),
                 "lfs": {"oid": hashlib.sha256(data).hexdigest()},
             }
-            for name, data in list(files.items())[start : start + 3]
+            for name, data in files.items()
         ]
-        more = {"Link": f'<{self.endpoint}{url.path}?cursor={start + 3}>; rel="next"'}
-        return 200, more if start + 3 < len(files) else {}, json.dumps(entries).encode()
+        if "recursive" not in query:
+            entries = [entry for entry in entries if entry["path"].rpartition("/")[0] == folder]
+        start = int(query.get("cursor", 0))
+        onward = f"{self.endpoint}{url.path}?{urlencode({**query, 'cursor': start + 3})}"
+        more = {"Link": f'<{onward}>; rel="next"'} if start + 3 < len(entries) else {}
+        return 200, more, json.dumps(entries[start : start + 3]).encode()
 
     def _bytes(self, data, headers):
         self.open.wait()

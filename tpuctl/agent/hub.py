@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
 
-from .protocol import AgentError
+from .protocol import AgentError, Json
 
 T = TypeVar("T")
 _TRIES = 8
@@ -27,6 +27,16 @@ class RemoteFile:
     path: str
     size: int
     sha256: str | None
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[RemoteFile]
+    unlisted_folders: list[str]
+
+
+class _NotFound(AgentError):
+    pass
 
 
 class _KeepTokenHome(urllib.request.HTTPRedirectHandler):
@@ -49,20 +59,30 @@ class Hub:
         self._opener = urllib.request.build_opener(_KeepTokenHome)
 
     def commit(self, revision: str) -> str:
+        if re.fullmatch("[0-9a-f]{40}", revision):
+            return revision
         info, _ = self._json(f"{self._endpoint}/api/models/{self._repo}/revision/{quote(revision, safe='')}")
         return str(info["sha"])
 
-    def files(self, commit: str) -> list[RemoteFile]:
-        found = []
-        url: str | None = f"{self._endpoint}/api/models/{self._repo}/tree/{commit}?recursive=true"
-        while url:
-            entries, url = self._json(url)
-            for entry in entries:
-                if entry["type"] == "file":
-                    # The Hub shows stars for the checksums of a gated model.
-                    sha256 = re.fullmatch("[0-9a-f]{64}", (entry.get("lfs") or {}).get("oid", ""))
-                    found.append(RemoteFile(entry["path"], entry["size"], sha256[0] if sha256 else None))
-        return found
+    def listing(self, commit: str) -> Listing:
+        tree = f"{self._endpoint}/api/models/{self._repo}/tree/{commit}"
+        unlisted = []
+        try:
+            entries = self._pages(f"{tree}?recursive=true")
+        except _NotFound:  # a mirror may list only one folder at a time, and not every folder
+            entries = self._pages(tree)
+            folders = _folders(entries)
+            while folders:
+                folder = folders.pop()
+                try:
+                    inside = self._pages(f"{tree}/{quote(folder)}")
+                except _NotFound:
+                    unlisted.append(folder)
+                else:
+                    entries += inside
+                    folders += [path for path in _folders(inside) if path.startswith(f"{folder}/")]
+        files = [_remote_file(entry) for entry in entries if entry["type"] == "file"]
+        return Listing(files, sorted(unlisted))
 
     def read_json(self, commit: str, path: str) -> Any:
         return self._json(self._file_url(commit, path))[0]
@@ -91,6 +111,14 @@ class Hub:
 
     def _file_url(self, commit: str, path: str) -> str:
         return f"{self._endpoint}/{self._repo}/resolve/{commit}/{quote(path)}"
+
+    def _pages(self, first: str) -> list[Json]:
+        entries = []
+        url: str | None = first
+        while url:
+            page, url = self._json(url)
+            entries += page
+        return entries
 
     def _json(self, url: str) -> tuple[Any, str | None]:
         def attempt() -> tuple[Any, str | None]:
@@ -140,9 +168,19 @@ class Hub:
 
     def _refusal(self, error: urllib.error.HTTPError) -> AgentError:
         reason = error.headers.get("X-Error-Code") or error.reason
-        return AgentError(
+        return (_NotFound if error.code == 404 else AgentError)(
             f"The Hub refused {self._repo}: {error.code} {reason}.",
             "Check serve.model and serve.revision. A gated or private model needs an HF_TOKEN with access.",
             kind="model_access",
             cause="hub_refusal",
         )
+
+
+def _folders(entries: list[Json]) -> list[str]:
+    return [entry["path"] for entry in entries if entry["type"] == "directory"]
+
+
+def _remote_file(entry: Json) -> RemoteFile:
+    # The Hub shows stars for the checksums of a gated model.
+    sha256 = re.fullmatch("[0-9a-f]{64}", (entry.get("lfs") or {}).get("oid", ""))
+    return RemoteFile(entry["path"], entry["size"], sha256[0] if sha256 else None)

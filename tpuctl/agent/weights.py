@@ -29,7 +29,8 @@ def download(worker: Worker, step: StepSpec) -> Json:
     endpoint = worker.env.get("HF_ENDPOINT") or hints["endpoint"]
     hub = Hub(endpoint, params["repo"], worker.env.get("HF_TOKEN"))
     commit = hints.get("commit") or hub.commit(params["revision"] or "main")
-    files = choose_files(hub.files(commit), params["format"], lambda: hub.read_json(commit, _INDEX))
+    listing = hub.listing(commit)
+    files = choose_files(listing.files, params["format"], lambda: hub.read_json(commit, _INDEX))
     total = sum(file.size for file in files)
     folder = _parent(worker, params.get("into")) / weights_folder(params["repo"], commit, params["format"])
     worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
@@ -42,11 +43,13 @@ def download(worker: Worker, step: StepSpec) -> Json:
         ),
     )
     place = " in memory" if os.path.ismount(folder) else ""
+    unlisted = ", ".join(f"{path}/" for path in listing.unlisted_folders)
+    lacking = f", without {unlisted} (not listed by the Hub)" if unlisted else ""
     return {
         **_describe(folder),
         "commit": commit,
         "made": [str(folder / file.path) for file in files],
-        "summary": f"{params['repo']}@{commit[:8]}, {_size(total)}{place}",
+        "summary": f"{params['repo']}@{commit[:8]}, {_size(total)}{place}{lacking}",
     }
 
 
