@@ -134,6 +134,13 @@ OTHER_LOGS = [
         "install.packages",
     ),
     (["ERROR: No matching distribution found for vllm-tpu==9"], "resolver_conflict", "install.version"),
+    *(
+        (["error: No solution found when resolving dependencies", hint], "index_refusal", "credentials")
+        for hint in (
+            "hint: An index (https://example.com/simple) returned a 403 Forbidden error.",
+            "hint: An index URL (https://example.com/simple) could not be queried (401 Unauthorized)",
+        )
+    ),
     (
         [
             "WARNING: Retrying (Retry(total=0)) after ConnectTimeoutError()",

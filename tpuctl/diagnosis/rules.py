@@ -266,6 +266,14 @@ FALLBACKS = [
         r"|No matching distribution found|Found \d+ incompatibilit",
         "No set of package versions satisfies the install.",
         "Check install.version and install.python, and loosen or remove the pins in install.packages.",
+        unless_before=r"hint: An index .*(?:401 Unauthorized|403 Forbidden)",
+    ),
+    Rule(  # uv words a refusal as a conflict, so this is what the rule above rules out
+        "index_refusal",
+        r"No solution found when resolving",
+        "A package index refused the VM (401 or 403), so a package could not be found.",
+        "Check the address and the credentials of the index that the log names, "
+        "or ask its owner to allow the package.",
     ),
     Rule(
         "no_tpu",
