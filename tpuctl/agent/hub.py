@@ -66,21 +66,11 @@ class Hub:
 
     def listing(self, commit: str) -> Listing:
         tree = f"{self._endpoint}/api/models/{self._repo}/tree/{commit}"
-        unlisted = []
+        unlisted: list[str] = []
         try:
             entries = self._pages(f"{tree}?recursive=true")
         except _NotFound:  # a mirror may list only one folder at a time, and not every folder
-            entries = self._pages(tree)
-            folders = _folders(entries)
-            while folders:
-                folder = folders.pop()
-                try:
-                    inside = self._pages(f"{tree}/{quote(folder)}")
-                except _NotFound:
-                    unlisted.append(folder)
-                else:
-                    entries += inside
-                    folders += [path for path in _folders(inside) if path.startswith(f"{folder}/")]
+            entries, unlisted = self._walk(tree)
         files = [_remote_file(entry) for entry in entries if entry["type"] == "file"]
         return Listing(files, sorted(unlisted))
 
@@ -111,6 +101,21 @@ class Hub:
 
     def _file_url(self, commit: str, path: str) -> str:
         return f"{self._endpoint}/{self._repo}/resolve/{commit}/{quote(path)}"
+
+    def _walk(self, tree: str) -> tuple[list[Json], list[str]]:
+        """Every entry, and the folders that could not be listed."""
+        entries, unlisted = self._pages(tree), []
+        folders = _folders(entries)
+        while folders:
+            folder = folders.pop()
+            try:
+                inside = self._pages(f"{tree}/{quote(folder)}")
+            except _NotFound:
+                unlisted.append(folder)
+                continue
+            entries += inside
+            folders += [path for path in _folders(inside) if path.startswith(f"{folder}/")]
+        return entries, unlisted
 
     def _pages(self, first: str) -> list[Json]:
         entries = []
