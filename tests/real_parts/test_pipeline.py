@@ -234,6 +234,14 @@ def test_a_model_on_the_vm_is_neither_checked_nor_downloaded(project, cli):
     assert project.hub.seen == []
 
 
+def test_a_folder_that_a_mirror_will_not_list_is_named_by_up(project, cli):
+    files = project.hub.repos[MODEL].commits[project.commit]
+    project.hub.publish(MODEL, {**files, "extra/notes.txt": b"notes"})
+    project.hub.only_lists = [""]
+
+    assert "without extra/ (not listed by the Hub)" in cli("up", project.recipe(), "--no-tunnel").err
+
+
 def test_four_chips_are_all_used(project, cli):
     recipe = project.recipe(env={"FAKE_DEVICES": "tpu,tpu,tpu,tpu"})
     up = cli("up", recipe, "--set", "tpu.type=v6e-4", "--no-tunnel", "--json")
