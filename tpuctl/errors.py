@@ -1,6 +1,7 @@
 """Failures, named for what the caller does next. Each class carries its exit code."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 
 class TpuctlError(Exception):
@@ -204,3 +205,12 @@ def interrupt_behind(
         seen.append(link)
         link = link.__cause__ or link.__context__
     return None
+
+
+def from_json(stated: Mapping[str, Any]) -> TpuctlError:
+    """Return the error that `to_json` gave on another machine, with the exit code of its kind."""
+    classes = [TpuctlError]
+    for known in classes:
+        classes += known.__subclasses__()
+    kind = next((known for known in classes if known.kind == stated["kind"]), TpuctlError)
+    return kind(stated["message"], stated["hint"], log=stated["log"], cause=stated["cause"])

@@ -82,7 +82,8 @@ def _find_uv(worker: Worker, fetched: Path | None) -> Path:
     return tool(worker, UV) / "bin" / "uv"
 
 
-def apt_install(worker: Worker, package: str) -> None:
+def apt_install(worker: Worker, *packages: str) -> None:
+    package = " and ".join(packages)
     # In a file: sudo drops variables, and a proxy's address may hold a password.
     settings = worker.task.folder / "apt.conf"
     write_private(settings, apt_settings(os.environ))
@@ -94,7 +95,7 @@ def apt_install(worker: Worker, package: str) -> None:
         if worker.run([*apt, "update"], installer_env(worker)) == 0:
             break
         time.sleep(10)
-    worker.check(f"Installing {package}", [*apt, "install", "-y", package], installer_env(worker))
+    worker.check(f"Installing {package}", [*apt, "install", "-y", *packages], installer_env(worker))
 
 
 def apt_settings(env: Mapping[str, str]) -> str:

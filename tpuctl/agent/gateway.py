@@ -50,7 +50,7 @@ def ensure(layout: Layout, request: GatewayRequest) -> GatewayReply:
         write_json(layout.front, next(iter(ports), 0))  # nothing listens on port 0
         if task.folder.exists():
             task.stop()
-        return {"port": None, "running": {}}
+        return {"port": None, "running": {}, "requests": None}
     config = {
         "models": models,
         "server_key": secrets.load(layout).get("VLLM_API_KEY"),
@@ -61,7 +61,7 @@ def ensure(layout: Layout, request: GatewayRequest) -> GatewayReply:
         task.start({"port": _free_port()}, "")
     reply = _reload(task)
     write_json(layout.front, task.spec()["port"])
-    return {"port": task.spec()["port"], "running": reply["running"]}
+    return {"port": task.spec()["port"], "running": reply["running"], "requests": reply.get("requests")}
 
 
 def supervise(worker: Worker) -> TaskResult:

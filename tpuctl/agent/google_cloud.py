@@ -41,8 +41,8 @@ def needs_proxy(url: str) -> bool:
 
 
 def api(method: str, name: str) -> tuple[int, Any]:
-    """Return the status and the JSON of a call about a queued resource, a node or an instance."""
-    if _is_an_instance(name):
+    """Return the status and the JSON of a call about a resource of the TPU API or of Compute Engine."""
+    if _is_compute_engines(name):
         root = os.environ.get(
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE", "https://compute.googleapis.com/compute/v1"
         )
@@ -55,20 +55,20 @@ def api(method: str, name: str) -> tuple[int, Any]:
 
 
 def delete(resource: str) -> tuple[int, Any]:
-    return api("DELETE", resource if _is_an_instance(resource) else f"{resource}?force=true")
+    return api("DELETE", resource if _is_compute_engines(resource) else f"{resource}?force=true")
 
 
 def live_metadata(resource: str) -> tuple[int, dict[str, str]]:
     """Return the API's status and the metadata that it reports. The VM's own copy may lag."""
     status, found = api("GET", resource.replace("/queuedResources/", "/nodes/"))
     metadata = found.get("metadata", {})
-    if _is_an_instance(resource):
+    if _is_compute_engines(resource):
         metadata = {item["key"]: item.get("value", "") for item in metadata.get("items", [])}
     return status, metadata
 
 
-def _is_an_instance(name: str) -> bool:
-    return "/instances/" in name
+def _is_compute_engines(name: str) -> bool:
+    return "/locations/" not in name
 
 
 def account() -> str | None:

@@ -9,6 +9,7 @@ from typing import TypedDict
 
 SETTINGS_KEY = "tpuctl-settings"
 DEADLINE_KEY = "tpuctl-deadline"
+PARTS_KEY = "tpuctl-parts"  # the names of a service's address and rules, which end with its controller
 HOME_VARIABLE = "TPUCTL_WATCHDOG_HOME"  # set by a VM that has no /var/lib of its own
 DEFAULT_HOME = "/var/lib/tpuctl"
 SERVER_MARK = "TPUCTL_SERVER"  # in the environment of a server's processes

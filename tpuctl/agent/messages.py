@@ -100,6 +100,7 @@ class GatewayRequest(ExposureChange):
 class GatewayReply(TypedDict):
     port: int | None  # None when no gateway runs
     running: dict[str, int]  # requests, by served name
+    requests: dict[str, int] | None  # so far, by the key's hash. None from a gateway of an earlier release
 
 
 class ClusterSpec(TypedDict):

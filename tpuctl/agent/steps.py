@@ -32,8 +32,18 @@ _KINDS = {
     "buckets": ("mounts", "mount_buckets"),
     "bucket_weights": ("weights", "copy_from_bucket"),
     "local_weights": ("weights", "find"),
+    "controller": ("install_controller", "install"),
 }
-_WRITE_WITHOUT_SYNC = ("files", "host_script", "runtime_script", "pip", "source", "docker", "docker_packages")
+_WRITE_WITHOUT_SYNC = (
+    "files",
+    "host_script",
+    "runtime_script",
+    "pip",
+    "source",
+    "docker",
+    "docker_packages",
+    "controller",
+)
 
 
 def stale(layout: Layout, steps: list[StepSpec]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 from . import activity, google_cloud
 from .google_cloud import Unreadable
 from .layout import deployment_folders
-from .limits import CLAIMED_FILE, DEADLINE_KEY, Settings, deadline_in, settings_in, watchdog_home
+from .limits import CLAIMED_FILE, DEADLINE_KEY, PARTS_KEY, Settings, deadline_in, settings_in, watchdog_home
 
 LOCK_FILE = "lock"
 REPORT_FILE = "report.json"
@@ -107,9 +107,18 @@ class Watchdog:
         if status >= 500 or status == 429:
             raise Unreadable(f"the API answered {status}")
         if limit := self._passed_limit(live if status == 200 else metadata):
+            _delete_parts(metadata)
             status, reply = google_cloud.delete(settings["resource"])
             self._report["problem"] = None if status == 200 else f"the delete was answered with {status}"
             print(f"limits.{limit} has passed. Delete: {status} {reply.get('error', '')}", flush=True)
+
+
+def _delete_parts(metadata: Mapping[str, str]) -> None:
+    """Try to delete what would outlive the VM. Google releases an address even while it is in use."""
+    with contextlib.suppress(ValueError, TypeError):
+        for name in json.loads(metadata.get(PARTS_KEY, "[]")):
+            with contextlib.suppress(Unreadable):
+                print(f"Delete {name}: {google_cloud.delete(name)[0]}", flush=True)
 
 
 def _claimed_folder(settings: Settings) -> Path | None:

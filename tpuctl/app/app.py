@@ -28,6 +28,7 @@ class App:
         self.current: Deployment | None = None  # the one that a failure is about
         self.nothing_bills_yet = False  # so far, and so a failure leaves nothing billing
         self.findings: dict[str, Any] = {}  # keys that a failure's JSON has beside `error`
+        self.new_api_key: str | None = None  # of `service.expose`, for the front end to show once
         self.keeps_errors = True  # for `report`
 
     def emit(self, event: Event) -> None:

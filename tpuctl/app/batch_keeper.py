@@ -82,6 +82,12 @@ class Keeper:
         elif not seen.node:
             server.http = None
             self._when_lost()
+        elif (
+            deployment.record.service
+        ):  # its controller replaces what fails, and goes on serving through changes
+            self._join_if_ready(seen)
+            server.is_hung = False
+            return LOOK_SECONDS
         elif seen.is_locked:
             deployment.clock.sleep(LOOK_SECONDS)
         elif server.is_hung or (self._has_served and self._failed_looks >= _FAILED_LOOKS):
@@ -109,7 +115,9 @@ class Keeper:
 
     def _join_if_ready(self, seen: Observation) -> None:
         deployment = self._deployment
-        is_left_unfinished = not (deployment.record.tpu_was_ready or is_attended(deployment))
+        is_left_unfinished = not (
+            deployment.record.tpu_was_ready or deployment.record.service or is_attended(deployment)
+        )
         if seen.state == "ready":
             http = Http(tunnel.ensure(deployment).url, clients.api_key(deployment))
             if http != self._server.http:

@@ -175,6 +175,11 @@ def _for_a_batch(recipe: Recipe) -> Recipe:
     """Return the recipe with limits that end a TPU which the batch has lost track of."""
     if not recipe.serve:
         raise UsageError(f"{recipe.name} serves no model.", "Add `serve` to the recipe.")
+    if recipe.service:
+        raise UsageError(
+            "--recipe makes TPUs of the batch's own, and this recipe has `service`.",
+            "Leave it out with --set service=, or give a running service to --on.",
+        )
     if recipe.tpu.existing:
         raise UsageError(
             "--recipe makes TPUs and deletes them, and this recipe has `tpu.existing`.",

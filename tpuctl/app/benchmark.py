@@ -24,6 +24,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import jobs, tunnel
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import applied, clients
+from tpuctl.deployment.status import status
 from tpuctl.deployment.summary import price_per_hour
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import InstallError, ServerError, TpuctlError, UsageError
@@ -73,6 +74,9 @@ class Benchmark:
         tunnel.require_server(deployment)
         deployment.require_wanted()
         require_measurable(clients.entry_of(deployment, self._model), result.source == "vm")
+        if result.source == "vm" or self._settings.sweep:
+            what = "a sweep" if self._settings.sweep else "--from vm"
+            deployment.require_one_tpu(what, "Leave that out, or measure the recipe with --set service=")
         if len(deployment.record.servers) > 1:
             result.notes.append("Other models share the TPU, and its whole price is counted.")
         if result.costs.per_hour is None and not deployment.platform.is_free:
@@ -85,7 +89,7 @@ class Benchmark:
                     self._sweep(skip_checks)
             else:
                 result.variants.append(Variant())
-                self._measure(result.variants[0])
+                (self._measure_service if deployment.record.service else self._measure)(result.variants[0])
         finally:
             restarts = sum(variant.startup_seconds or 0 for variant in result.variants)
             result.costs.startup_seconds = (timeline.billed_seconds(result.startup) or 0) + restarts
@@ -178,6 +182,19 @@ class Benchmark:
                 deployment.require_tpu()  # a preemption is the better explanation
                 raise
 
+    def _measure_service(self, variant: Variant) -> None:
+        deployment = self._deployment
+        result = self._result
+        server = clients.entry_of(deployment, self._model)
+        replicas = [one for one in status(deployment).replicas or [] if one["state"] == "ready"]
+        result.notes.append(
+            f"A service, with {len(replicas)} replicas ready at the start, and their price then."
+        )
+        result.provenance = {**_of_the_record(deployment, server), "replicas": replicas}
+        http = Http(tunnel.ensure(deployment).url, clients.api_key(deployment))
+        subject = Subject(http.ask, functools.partial(client.run, http), server.served_name)
+        measure(subject, self._settings, self._own, result, variant, deployment.context.emit)
+
     def _send_on_the_vm(
         self, head: Vm, root: str, weights: str, _: RequestForm, point: Point, progress: Callable[[str], None]
     ) -> Measured:
@@ -207,23 +224,30 @@ def _ask_on_the_vm(head: Vm, task: str, path: str, body: Json | None) -> tuple[i
     return answer["status"], answer["text"]
 
 
-def _provenance(deployment: Deployment, server: Server, report: StatusReport) -> dict[str, Any]:
+def _of_the_record(deployment: Deployment, server: Server) -> dict[str, Any]:
     record = deployment.record
-    results = {name: state.get("result", {}) for name, state in report["steps"].items()}
     return {
         "tpuctl": __version__,
         "deployment": f"{record.name} ({record.id})",
         "accelerator": f"none: the sandbox's stand-in for {record.accelerator}"
         if record.sandbox
         else record.accelerator,
-        "zone": record.zone,
-        "capacity": record.current and record.current.capacity,
         "runtime_version": record.effective.tpu.runtime_version,
         "model": server.model,
+        "env": record.effective.env,
+    }
+
+
+def _provenance(deployment: Deployment, server: Server, report: StatusReport) -> dict[str, Any]:
+    record = deployment.record
+    results = {name: state.get("result", {}) for name, state in report["steps"].items()}
+    return {
+        **_of_the_record(deployment, server),
+        "zone": record.zone,
+        "capacity": record.current and record.current.capacity,
         "model_commit": results.get(host_plan.weights_step(server), {}).get("commit"),
         "install": results["install"].get("summary"),
         "image_digest": results["install"].get("digest"),
         "versions": results.get("devices", {}).get("versions"),
-        "env": record.effective.env,
         "packages": export.frozen_packages(deployment),
     }

@@ -173,6 +173,20 @@ def _json_object(read_object: Callable[[str], bytes | None], folder: str, name: 
     return None if data is None else json.loads(data)
 
 
+def check_own_certificate(recipe: Recipe) -> list[Check]:
+    """Check the files of `service.expose`, which are otherwise first read when the TPUs already bill."""
+    from tpuctl.deployment.serving import certificates
+
+    wanted = recipe.service and recipe.service.expose
+    if not (wanted and wanted.cert and wanted.key):
+        return []
+    try:
+        certificates.read_own(wanted.cert, wanted.key)
+    except TpuctlError as error:
+        return [Check("certificate", "fail", error.message, "Check `cert` and `key` under service.expose.")]
+    return [Check("certificate", "pass", f"{wanted.cert} and its key can be served.")]
+
+
 def ask_google(context: Context, target: Target, work: Callable[[Provider], list[Check]]) -> Pending:
     """Start the checks beside the caller's own work, and return the function that waits for them."""
     try:

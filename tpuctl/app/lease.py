@@ -21,6 +21,8 @@ def plan(app: App, requested: Recipe, skip_checks: bool) -> Checked:
         raise UsageError(
             f"{requested.name} exists already, and this would delete it.", "Choose another --name."
         )
+    if requested.service and requested.service.expose:
+        app.warn("service.expose is left out, since this service is only for this program. Its tunnel works.")
     return planner.plan(app, requested, Situation(skip_checks=skip_checks))
 
 

@@ -11,7 +11,7 @@ from tpuctl.cloud.provider import Provider, Target
 from tpuctl.deployment.core.deployment import Deployment, ReadOnlyDeployment
 from tpuctl.deployment.serving import applied
 from tpuctl.deployment.tpu import borrowing
-from tpuctl.errors import UsageError
+from tpuctl.errors import RecipeError, UsageError
 from tpuctl.events import step
 from tpuctl.plan import image_check, loaded_models
 from tpuctl.plan.gather import gather, look_up_models
@@ -39,6 +39,7 @@ class Situation:
     has_project: bool = True
     is_from_record: bool = False  # the recipe is the deployment's own with changes, and not a file
     restarts: bool = False  # every server
+    wants_other_tpus: bool = False  # of a service, whose replicas can change their type and place
     new_model: str | None = None  # the served name of a model that is loaded beside the others
 
     @classmethod
@@ -80,7 +81,7 @@ def plan(app: App, requested: Recipe, situation: Situation) -> Checked:
     if error := refusal(checked.checks):
         app.findings = {"checks": [check.to_json() for check in checked.checks]}
         raise error
-    if not (app.platform.is_free or situation.has_tpu or requested.tpu.existing):
+    if not (app.platform.is_free or (situation.has_tpu and not requested.service) or requested.tpu.existing):
         app.say(prices.describe(checked.cost).message)
     return checked
 
@@ -110,6 +111,9 @@ def plan_from_record(deployment: Deployment) -> Plan:
 def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked:
     """Return the plan and its checks. A failed check is returned; a missing secret or upload raises."""
     existing = situation.existing
+    _require_the_same_kind(requested, existing)
+    if existing and existing.service and existing.has_recipe and requested.tpu != existing.requested.tpu:
+        situation = replace(situation, wants_other_tpus=True)
     in_the_file = [] if situation.is_from_record else [server.served_name for server in requested.serve]
     requested, results = _complete(requested, situation)
     placed = place(requested, existing, app.platform)
@@ -132,7 +136,12 @@ def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked
             plan, real, more = _check_on_google(gathered, access, cloud, price_list, situation)
         else:
             plan, real, more = _check_in_sandbox(gathered, access, placed, price_list, situation)
-        results += [*more, project.check_runtime(placed.tpu), *project_checks()]
+        results += [
+            *more,
+            *checks.check_own_certificate(placed),
+            project.check_runtime(placed.tpu),
+            *project_checks(),
+        ]
         zones_checked = situation.has_tpu or any(c.name == "zone" and c.status != "warning" for c in results)
         results += [Check("recipe", "warning", text) for text in warnings_for(placed, zones_checked)]
         results = _soften_allowed_failures(results, requested, situation)
@@ -157,6 +166,19 @@ def find_existing(app: App, name: str) -> Deployment | None:
             f"{'Add' if record.sandbox else 'Leave out'} --sandbox to work on it, or choose another --name.",
         )
     return deployment
+
+
+def _require_the_same_kind(requested: Recipe, existing: Record | None) -> None:
+    if existing and bool(existing.service) != bool(requested.service):
+        kinds = (
+            "a service, and this recipe has no `service`"
+            if existing.service
+            else "one TPU, and cannot become a service"
+        )
+        raise RecipeError(
+            f"{existing.name} is {kinds}.",
+            f"Nothing was changed. Use another --name, or `tpuctl down {existing.id} --force` first.",
+        )
 
 
 def _complete(requested: Recipe, situation: Situation) -> tuple[Recipe, list[Check]]:
@@ -187,14 +209,18 @@ def _draft(app: App, requested: Recipe, recipe: Recipe, situation: Situation) ->
     return replace(
         Plan.of(requested, effective, situation.existing),
         ray_port=platform.ray_port(situation.existing),
-        starts_anew=not situation.has_tpu or situation.restarts,
+        starts_anew=not situation.has_tpu or situation.restarts or bool(recipe.service),
         checks_flags=platform.has_real_hosts and not (situation.skip_checks or situation.new_model),
         run_setup=situation.run_setup,
     )
 
 
 def _start_project_checks(app: App, target: Target, recipe: Recipe, situation: Situation) -> checks.Pending:
-    if situation.has_tpu or situation.skip_checks or not situation.has_project:
+    if (
+        (situation.has_tpu and not situation.wants_other_tpus)
+        or situation.skip_checks
+        or not situation.has_project
+    ):
         return no_checks
     return checks.ask_google(app.context, target, functools.partial(project.check_project, recipe=recipe))
 
@@ -230,6 +256,9 @@ def _soften_allowed_failures(results: list[Check], requested: Recipe, situation:
     before = situation.existing.requested_json if situation.existing and situation.has_tpu else {}
     if situation.skip_checks:
         return [check.softened("--skip-checks") for check in results]
-    if all(before.get(part) == requested.to_json()[part] for part in ("serve", "install")):
+    if (
+        all(before.get(part) == requested.to_json()[part] for part in ("serve", "install"))
+        and not situation.wants_other_tpus
+    ):
         return [check.softened("it was accepted for this TPU before") for check in results]
     return results

@@ -9,9 +9,12 @@ from tpuctl.agent.layout import MODELS, bucket_folder, weights_folder
 from tpuctl.app import planner
 from tpuctl.app.app import App
 from tpuctl.app.planner import Checked, Situation
+from tpuctl.cloud import addresses, firewall
 from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.endpoints import base_url
 from tpuctl.deployment import converge, registration, replacement
+from tpuctl.deployment.core import labels
+from tpuctl.deployment.serving.firewall import rule_for_replicas
 from tpuctl.deployment.tpu import acquire, request
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import TpuctlError
@@ -21,11 +24,16 @@ from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight import prices
 from tpuctl.preflight.check import Check
 from tpuctl.recipe import sharing
+from tpuctl.recipe.accelerators import region_of
 from tpuctl.recipe.diff import changes
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
-from tpuctl.state.record import Record
+from tpuctl.service import controller_vm
+from tpuctl.service.placing import Place
+from tpuctl.service.replicas import replica_recipe
+from tpuctl.service.wanted import Revision
+from tpuctl.state.record import Record, ReplicaOf
 
 # What `up` makes at random.
 _ID = "00000000"
@@ -70,11 +78,15 @@ def preview(app: App, requested: Recipe, skip_checks: bool) -> tuple[dict[str, A
 
 def _check_changes(app: App, existing: Record, plan: Plan) -> Check:
     try:
-        converge.require_it_can_change(app.context, existing, plan)
+        if existing.service:
+            controller_vm.require_it_can_change(existing, plan.effective, app.context.clock.now())
+        else:
+            converge.require_it_can_change(app.context, existing, plan)
     except TpuctlError as error:
         return Check.failed("changes", error)
     differences = list(map(str, changes(existing.requested_json, plan.requested.to_json())))
-    kept = f"{existing.name} keeps its TPU, and {'these change:' if differences else 'nothing changes.'}"
+    what = "controller" if existing.service else "TPU"
+    kept = f"{existing.name} keeps its {what}, and {'these change:' if differences else 'nothing changes.'}"
     return Check("changes", "pass", "\n".join([kept, *differences]))
 
 
@@ -89,8 +101,40 @@ def _requests(app: App, checked: Checked, situation: Situation) -> list[dict[str
             update={"id": before.id, "owner": before.owner, "resources": [*before.resources]}
         )
     recipe = checked.real.effective
-    rounds = acquire.rounds(recipe)
     endpoint = app.wiring.endpoint_of(checked.target)
+    if not recipe.service:
+        return _creates(draft, recipe, endpoint)
+    parent = ReplicaOf(
+        id=draft.id, name=draft.name, revision=1, fingerprint=Revision.of(checked.real).fingerprint
+    )
+    first = Place(recipe.tpu.zones[0], recipe.tpu.capacity[0])
+    one = replica_recipe(recipe, f"{draft.name[:33].rstrip('-')}-{_ID[:6]}", first, recipe.service.lease)
+    replica = draft.model_copy(
+        update={"name": one.name, "service": None, "replica_of": parent, "resources": []}
+    )
+    controller = _creates(draft, controller_vm.recipe_for(draft, recipe), endpoint)[0]
+    by_the_controller = {**_creates(replica, one, endpoint)[0], "by": "controller"}
+    return [controller, *_service_parts(draft, recipe, endpoint), by_the_controller]
+
+
+def _service_parts(draft: Record, recipe: Recipe, endpoint: str) -> list[dict[str, Any]]:
+    """Return the calls that reserve the controller's address and let it reach the replicas."""
+    api = base_url("compute", endpoint, draft.sandbox)
+    inside = {"networkIP": "ADDRESS", "subnetwork": "SUBNETWORK"}
+    interface = {"accessConfigs": [{"natIP": "ADDRESS"}]} if recipe.tpu.public_ip else inside
+    address = addresses.create_body(labels.network_tag(draft), labels.labels_for(draft), interface)
+    rule = rule_for_replicas(draft)
+    calls = {
+        addresses.collection(draft.project, region_of(str(draft.zone))): address,
+        firewall.collection(rule.project): firewall.create_body(rule),
+    }
+    return [
+        {"method": "POST", "url": f"{api}/{path}", "body": body, "round": 1} for path, body in calls.items()
+    ]
+
+
+def _creates(draft: Record, recipe: Recipe, endpoint: str) -> list[dict[str, Any]]:
+    rounds = acquire.rounds(recipe)
     found = []
     for number, choices in enumerate(rounds, start=1):
         for attempt in request.new_attempts(

@@ -245,6 +245,7 @@ def _describe_watched(job: StartedJob) -> str:
 
 def _existing(app: App, where: Where) -> Deployment:
     deployment = app.deployment(where.on)
+    deployment.require_one_tpu("a job", "Give the job a TPU of its own, with --tpu.")
     deployment.require_wanted()
     record = deployment.record
     if where.sandbox and not record.sandbox:
@@ -261,6 +262,10 @@ def _plan(app: App, submission: Submission, where: Where) -> Checked:
     else:
         name = name_from(submission.what.removesuffix(".py")) or "job"
         requested = for_a_job(name, str(where.tpu), overrides, paths.defaults_file())
+    if requested.service:
+        raise UsageError(
+            "A job runs on one TPU, and this recipe has `service`.", "Leave it out with --set service="
+        )
     if requested.serve and submission.uses_tpu:
         raise UsageError(
             f"The server of {requested.name} would hold the TPU's chips.",

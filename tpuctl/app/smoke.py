@@ -95,7 +95,7 @@ class Smoke:
                 "Add `serve`, or leave out --bench and the thresholds.",
             )
         if benches:
-            require_measurable(recipe.serve[0], on_the_vm=True)
+            require_measurable(recipe.serve[0], on_the_vm=not recipe.service)
         names = [
             "Up",
             *(self._title(name, server) for server in recipe.serve for name in NAMES),
@@ -168,7 +168,11 @@ class Smoke:
         for server in self._recipe.serve:
             http = Http(str(self._url), clients.api_key(deployment))
             runs = clients.entry_of(deployment, server.served_name)
-            for check, probe in Probes(http, runs, bool(deployment.record.gateway_port)).all().items():
+            for check, probe in (
+                Probes(http, runs, bool(deployment.record.gateway_port or deployment.record.service))
+                .all()
+                .items()
+            ):
                 name = self._title(check, server)
                 try:
                     self._case(name, functools.partial(self._shown, name, probe))
@@ -213,7 +217,8 @@ class Smoke:
         assert self._deployment
         settings = self._deployment.record.effective.bench
         settings = settings.model_copy(update={"at_most": {"failed": 0, **settings.at_most}})
-        result = bench_results.new_result(self._app, self._recipe.name, "vm", settings, None)
+        side: Literal["client", "vm"] = "client" if self._recipe.service else "vm"
+        result = bench_results.new_result(self._app, self._recipe.name, side, settings, None)
         benchmark = Benchmark(self._app, self._deployment, settings, self._prompts, result)
         work = functools.partial(benchmark.run, self._options.skip_checks)
         files, error = bench_results.measure_and_save(result, self._options.folder / "bench", work)

@@ -211,10 +211,9 @@ def collect_garbage(
     sweep = gc.find(app.context, targets, all_owners)
     for leftover in sweep.leftovers:
         app.sandbox = leftover.target.sandbox
-        places = [f"{resource.ref.id} in {resource.ref.zone}" for resource in leftover.resources]
-        if leftover.rule:
-            places.append(f"firewall rule {leftover.rule.name}")
-        app.say("\n  ".join([f"{leftover.name} ({leftover.id}): {leftover.reason}", *places]))
+        app.say(
+            "\n  ".join([f"{leftover.name} ({leftover.id}): {leftover.reason}", *leftover.parts.values()])
+        )
     if not sweep.leftovers and not sweep.unreachable:
         app.say("There is nothing to clean up.")
     if dry_run:
@@ -263,8 +262,12 @@ def _adopt_from_cloud(
     rules = firewall.ours_in(context, target, discovery.caller(context, target))
     if rules := [rule for rule in rules if name in (rule.labels[labels.NAME], rule.labels[labels.ID])]:
         asker.require(f"Only the firewall rule of {name} is left. Delete it?")
-        here = [rule for rule in rules if rule.labels.get(labels.PROJECT) == target.project]
-        return Selection([discovery.adopt_rule(context, target, rule) for rule in here])
+        here = {
+            rule.labels[labels.ID]: rule
+            for rule in rules
+            if rule.labels.get(labels.PROJECT) == target.project
+        }
+        return Selection([discovery.adopt_rule(context, target, rule) for rule in here.values()])
     context.say(f"You have no deployment called {name} in project {target.project}.")
     return Selection()
 

@@ -20,6 +20,7 @@ from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
 from tpuctl.plan.plan import Plan
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
+from tpuctl.service import rollout
 from tpuctl.state import transitions
 from tpuctl.state.record import Phase, Record
 
@@ -91,6 +92,8 @@ def _up(
         deployment.apply(transitions.set_made_for_a_job, False)
         with _outliving_the_terminal(deployment, options):
             phases = (_queue_and_detach if options.detach else start)(deployment, checked.plan, options)
+        if checked.plan.effective.service:
+            app.new_api_key = rollout.apply_exposure(deployment, checked.plan)
     return deployment, phases
 
 
@@ -102,7 +105,8 @@ def register(app: App, checked: Checked) -> Deployment:
 
 def start(deployment: Deployment, plan: Plan, options: Options) -> list[Phase]:
     """Take a recorded deployment to its plan, and start its background processes."""
-    phases = converge.converge(deployment, plan, options.ask or options.on_failure, resumes=options.resumes)
+    bring_about = rollout.up if deployment.record.service else converge.converge
+    phases = bring_about(deployment, plan, options.ask or options.on_failure, resumes=options.resumes)
     if options.with_guardian:
         ensure_guardian(deployment, plan)
     _update_tunnel(deployment, options)
@@ -121,7 +125,7 @@ def restart(app: App, deployment: Deployment, sets: Sequence[str], skip_checks: 
             )
         plan = planner.plan(app, requested, Situation.of_running(deployment.record, skip_checks)).plan
         deployment.apply(transitions.set_made_for_a_job, False)
-        phases = converge.restart(deployment, plan)
+        phases = (rollout.restart if deployment.record.service else converge.restart)(deployment, plan)
     ensure_guardian(deployment, plan)
     _update_tunnel(deployment, Options(with_tunnel=False))
     return phases
@@ -132,7 +136,9 @@ def ensure_guardian(deployment: Deployment, plan: Plan) -> None:
 
     If this command has every secret, one that runs is restarted, so that it gets their present values.
     """
-    if plan.effective.tpu.on_preempt != "recreate" and not deployment.record.retrying_jobs:
+    if plan.effective.service or (
+        plan.effective.tpu.on_preempt != "recreate" and not deployment.record.retrying_jobs
+    ):
         return
     guardian = Helper(deployment, "guardian")
     if plan.secret_names and set(plan.secret_names) <= set(plan.secret_values):
@@ -168,6 +174,8 @@ def _follow_and_pull(deployment: Deployment, is_from_record: bool) -> bool:
     has_tpu = attach.follow_if_replaced(deployment)
     if not has_tpu:
         applied.pull_limits(deployment)  # a preempted node may still be there
+    elif deployment.record.service:
+        rollout.catch_up(deployment, is_from_record)
     elif is_from_record:
         applied.pull_to_change(deployment)
     else:
@@ -194,6 +202,8 @@ def _outliving_the_terminal(deployment: Deployment, options: Options) -> Iterato
 
 
 def _queue_and_detach(deployment: Deployment, plan: Plan, options: Options) -> list[Phase]:
+    if deployment.record.service:  # its controller carries on
+        return rollout.up(deployment, plan, options.ask or options.on_failure, detach=True)
     phases = converge.converge(deployment, plan, options.ask or options.on_failure, only_queue=True)
     _carry_on_in_the_background(deployment, options)
     return phases

@@ -119,8 +119,9 @@ def bench(
     settings = _settings(base, changes)
     own = read_prompts(settings)
     if deployment:
+        side = side or (Side.client if deployment.record.service else Side.vm)
         result = bench_results.new_result(
-            session, label or deployment.record.name, (side or Side.vm).value, settings, price
+            session, label or deployment.record.name, side.value, settings, price
         )
         work = functools.partial(
             Benchmark(session, deployment, settings, own, result, model).run, skip_checks

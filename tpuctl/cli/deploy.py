@@ -3,11 +3,12 @@
 import functools
 import termios
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tpuctl.cli import options, planning, prompts
+from tpuctl.cli.expose import show_exposure
 from tpuctl.cli.session import Session, with_session
 from tpuctl.display.text import phase_times
 from tpuctl.errors import TpuctlError, UsageError
@@ -83,7 +84,7 @@ def up(
         _show_ready(session, deployment, phases)
         return
     session.say(f"Carrying on in the background. Follow it with: tpuctl status {deployment.record.id}")
-    session.result(summarise(deployment).to_json(), None)
+    _show_result(session, deployment, summarise(deployment).to_json(), None)
 
 
 @with_session
@@ -93,7 +94,7 @@ def restart(
     sets: options.Sets = None,
     skip_checks: options.SkipChecks = False,
 ) -> None:
-    """Start the server anew on the same TPU, with any --set changes."""
+    """Start the server anew on the same TPU, or replace a service's replicas, with any --set changes."""
     from tpuctl.app import up as use_case
 
     deployment = session.deployment(name)
@@ -119,9 +120,8 @@ def _ask_whether_to_delete(session: Session, deployment: "Deployment", error: Tp
     session.show(error)
     if deployment.record.borrowed_tpu:  # keeping it costs nothing extra, and `up` resumes
         return "keep"
-    session.say(
-        "If you keep the TPU, it bills, and `tpuctl up <id>` resumes on it. 30 minutes' silence deletes it."
-    )
+    kept = "the service, it bills and tries again" if deployment.record.service else "the TPU, it bills"
+    session.say(f"If you keep {kept}, and `tpuctl up <id>` resumes on it. 30 minutes' silence deletes it.")
     try:
         prompts.discard_typed_ahead()
         delete = prompts.confirm(f"Delete {deployment.record.name}?", default=True, timeout=_SILENCE_SECONDS)
@@ -131,13 +131,14 @@ def _ask_whether_to_delete(session: Session, deployment: "Deployment", error: Tp
 
 
 def _show_ready(session: Session, deployment: "Deployment", phases: list["Phase"]) -> None:
+    from tpuctl.deployment.status import status
     from tpuctl.deployment.summary import summarise
 
     record = deployment.record
-    summary = summarise(deployment)
+    summary = status(deployment) if record.service else summarise(deployment)
     next_command = "ssh"
     if record.servers:
-        summary.healthy = True
+        summary.healthy = summary.healthy if record.service else True
         next_command = "chat" if summary.url else "tunnel"
     if phases:
         session.say(phase_times(phases))
@@ -147,6 +148,15 @@ def _show_ready(session: Session, deployment: "Deployment", phases: list["Phase"
     elif record.enforced_by == "none":
         unlimited = "No limit holds" if record.deadline or record.idle_limit else "It has no time limit"
         session.say(f"{unlimited}, so it is deleted only by: tpuctl down {record.id} --force")
-    session.result(
-        {**summary.to_json(), "phases": [phase.model_dump(mode="json") for phase in phases]}, summary.url
-    )
+    document = {**summary.to_json(), "phases": [phase.model_dump(mode="json") for phase in phases]}
+    _show_result(session, deployment, document, summary.url)
+
+
+def _show_result(
+    session: Session, deployment: "Deployment", document: dict[str, Any], url: str | None
+) -> None:
+    """Print the tunnel's URL or, for a service that has just been exposed, what its clients need."""
+    if session.new_api_key:
+        show_exposure(session, deployment, document, session.new_api_key)
+    else:
+        session.result(document, url)

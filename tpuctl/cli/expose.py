@@ -1,7 +1,7 @@
 """`expose`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,6 +9,9 @@ from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
 from tpuctl.display.text import table
 from tpuctl.errors import UsageError
+
+if TYPE_CHECKING:
+    from tpuctl.deployment.core.deployment import Deployment
 
 
 @with_session
@@ -27,14 +30,14 @@ def expose(
 ) -> None:
     """Serve other machines, over TLS and behind an API key, which is shown once."""
     from tpuctl.deployment.serving import expose as exposing
-    from tpuctl.deployment.serving import gateway
     from tpuctl.deployment.summary import summarise
+    from tpuctl.recipe.ranges import read_ranges
 
     if stop and (allow or world or port or cert or key or rotate):
         raise UsageError("--stop takes no other option.")
     if bool(cert) != bool(key):
         raise UsageError("--cert and --key go together.", "With neither, a certificate is generated.")
-    ranges = exposing.read_ranges(allow or [], world)
+    ranges = read_ranges(allow or [], world)
     deployment = session.deployment(name)
     if stop:
         was_open = exposing.stop(deployment)
@@ -45,7 +48,14 @@ def expose(
         session.say("In the sandbox it listens on loopback, and the firewall rule has no effect.")
     own_files = [str(path.expanduser().absolute()) for path in (cert, key) if path]
     api_key = exposing.expose(deployment, exposing.Wanted(ranges, port, own_files, rotate))
-    summary = summarise(deployment)
+    show_exposure(session, deployment, summarise(deployment).to_json(), api_key)
+
+
+def show_exposure(
+    session: Session, deployment: "Deployment", summary: dict[str, Any], api_key: str | None
+) -> None:
+    from tpuctl.deployment.serving import gateway
+
     exposure = deployment.record.exposure
     assert exposure
     certificate = str(gateway.certificate_file(deployment)) if exposure.certificate else None
@@ -54,12 +64,12 @@ def expose(
     if certificate:
         session.say("Clients must trust the certificate, as with curl's --cacert or SSL_CERT_FILE.")
     rows = {
-        "url": summary.exposed_url,
+        "url": summary["exposed_url"],
         "api key": api_key or "as before",
         "certificate": certificate or "your own",
         "allowed": ", ".join(exposure.allow),
     }
-    document = {**summary.to_json(), "api_key": api_key, "certificate": certificate, "allow": exposure.allow}
+    document = {**summary, "api_key": api_key, "certificate": certificate, "allow": exposure.allow}
     session.result(
         document, table([[label, str(value)] for label, value in rows.items()]), reveal=bool(api_key)
     )

@@ -16,6 +16,7 @@ from tpuctl.cli import (
     expose,
     init,
     jobs,
+    keys,
     manage,
     models,
     observe,
@@ -23,6 +24,7 @@ from tpuctl.cli import (
     recipes,
     report,
     sandbox,
+    service,
     smoke,
     teardown,
 )
@@ -49,6 +51,8 @@ app.command()(observe.events)
 app.command()(observe.logs)
 app.command()(deploy.restart)
 app.command()(deploy.stop)
+app.command()(service.scale)
+app.command()(service.rollback)
 app.command()(manage.extend)
 app.command()(manage.attach)
 app.command()(teardown.gc)
@@ -71,6 +75,7 @@ app.command()(planning.plan)
 app.command()(doctor.doctor)
 app.command()(report.report)
 app.add_typer(models.app, name="models", cls=Commands)
+app.add_typer(keys.app, name="keys", cls=Commands)
 app.add_typer(jobs.app, name="jobs", cls=Commands)
 app.add_typer(sandbox.app, name="sandbox", cls=Commands)
 

@@ -25,7 +25,7 @@ def list_models(session: Session, name: options.Name = None) -> None:
     """Show each model, with its chips and whether it answers."""
     from tpuctl.app import models
 
-    deployment = session.deployment(name)
+    deployment = _one_tpu(session, name)
     _show(session, deployment, models.list_models(deployment))
 
 
@@ -79,7 +79,13 @@ def unload(
 def _choose(session: Session, words: list[str]) -> tuple["Deployment", str]:
     if len(words) > 2:
         raise UsageError("Give one model at a time.", "Example: tpuctl models load Qwen/Qwen3-4B")
-    return session.deployment(words[0] if len(words) == 2 else None), words[-1]
+    return _one_tpu(session, words[0] if len(words) == 2 else None), words[-1]
+
+
+def _one_tpu(session: Session, name: str | None) -> "Deployment":
+    deployment = session.deployment(name)
+    deployment.require_one_tpu("`models`", "Change `serve` in its recipe, and `tpuctl up` rolls that out.")
+    return deployment
 
 
 def _show(session: Session, deployment: "Deployment", found: list[dict[str, Any]]) -> None:

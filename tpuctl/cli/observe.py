@@ -1,15 +1,20 @@
 """`status`, `list`, `events` and `logs`."""
 
-from typing import Annotated
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
-from tpuctl.cli.status_text import age, status_rows
+from tpuctl.cli.status_text import age, service_tables, status_rows
 from tpuctl.display import output
 from tpuctl.display.text import quoted, table
-from tpuctl.errors import as_error
+from tpuctl.errors import UsageError, as_error
+
+if TYPE_CHECKING:
+    from tpuctl.deployment.core.deployment import Deployment
 
 
 @with_session
@@ -34,6 +39,7 @@ def status(
     deployment = session.deployment(name)
     summary = read_status(deployment)
     lines = [table([[key, value] for key, value in status_rows(session, deployment, summary).items()])]
+    lines += [f"\n{text}" for text in service_tables(summary)]
     if found := summary.diagnosis:
         lines += ["", *quoted(found["log"]), *filter(None, [found["message"], found["hint"]])]
     session.result(summary.to_json(), "\n".join(lines))
@@ -59,7 +65,8 @@ def list_deployments(
     for one in summaries:
         state = one.state if one.local else f"{one.detail} (not attached)"
         where = [one.zone or "-", f"{one.project} [sandbox]" if one.sandbox else one.project]
-        rows.append([one.name, one.id, state, one.accelerator, *where, age(one, now), one.url or "-"])
+        tpus = one.accelerator if one.replicas is None else _replicas_in_words(one.replicas)
+        rows.append([one.name, one.id, state, tpus, *where, age(one, now), one.url or "-"])
     if unreachable:
         session.warn(f"Could not read {', '.join(unreachable)}: what is there is unknown.")
     elif not rows:
@@ -67,6 +74,11 @@ def list_deployments(
     document = {"deployments": [summary.to_json() for summary in summaries], "unreachable": unreachable}
     heading = ["NAME", "ID", "STATE", "TPU", "ZONE", "PROJECT", "AGE", "URL"]
     session.result(document, table([heading, *rows]) if rows else None)
+
+
+def _replicas_in_words(replicas: list[dict[str, Any]]) -> str:
+    counts = Counter(replica["accelerator"] for replica in replicas)
+    return f"service({','.join(f'{count}x{kind}' for kind, count in counts.items()) or 0})"
 
 
 @with_session
@@ -98,11 +110,16 @@ def logs(
     step: Annotated[
         str | None,
         typer.Option(
-            help="Whose log: server, install, weights, devices, setup-host, setup-runtime, ray, gateway."
+            help="Whose log: server, install, weights, devices, setup-host, setup-runtime, ray, gateway. "
+            "Of a service also: controller, access."
         ),
     ] = None,
     model: options.Model = None,
     worker: options.Worker = "0",
+    replica: Annotated[
+        str | None,
+        typer.Option(help="Of a service: one replica's name or id, or `failed` for the last to fail."),
+    ] = None,
 ) -> None:
     """Print the server's log, or that of the set-up step that failed or is running."""
     from tpuctl.deployment.hosts import logs as vm_logs
@@ -112,6 +129,21 @@ def logs(
     if follow:
         session.refuse_json("--follow")
     deployment = session.deployment(name)
+    if deployment.record.service:
+        wanted = {
+            "replica": replica,
+            "step": step,
+            "model": model,
+            "worker": worker,
+            "tail": tail,
+            "follow": follow,
+        }
+        _service_logs(session, deployment, wanted)
+        return
+    if replica:
+        raise UsageError(
+            f"{deployment.record.name} is not a service, so it has no replicas.", "Leave out --replica."
+        )
     with Hosts(deployment) as hosts:
         vms = hosts.chosen(worker)
         task = clients.served(deployment, model).task if model else None
@@ -122,10 +154,36 @@ def logs(
         if sources[0].label != (step or "server") or deployment.record.sandbox:
             session.say(f"The {sources[0].label} log of {deployment.record.name}:")
         streams = [vm_logs.read(vm, source, tail, follow) for vm, source in zip(vms, sources, strict=True)]
-        lines = vm_logs.of_all_hosts(streams, follow) if worker == "all" else streams[0]
-        if session.as_json:
-            session.result(
-                {"step": sources[0].label, "lines": list(lines), "sandbox": deployment.record.sandbox}, None
+        lines = (
+            vm_logs.of_all_hosts({str(n): one for n, one in enumerate(streams)}, follow)
+            if worker == "all"
+            else streams[0]
+        )
+        _print_log(session, sources[0].label, lines, follow)
+
+
+def _service_logs(session: Session, deployment: "Deployment", wanted: dict[str, Any]) -> None:
+    from tpuctl.deployment.hosts import logs as vm_logs
+    from tpuctl.deployment.hosts.controller import Controller
+    from tpuctl.deployment.hosts.vm import Hosts
+
+    if wanted["worker"] == "all":
+        raise UsageError(
+            "A service's logs are read from one host of each replica.", "Give --worker a number."
+        )
+    with Hosts(deployment) as hosts:
+        controller = Controller(deployment, hosts.head)
+        if controller.report():
+            _print_log(session, wanted["step"] or "server", controller.logs(wanted), wanted["follow"])
+        else:
+            lines = vm_logs.read(
+                hosts.head, vm_logs.choose(hosts.head, None), wanted["tail"], wanted["follow"]
             )
-        for line in lines:
-            output.out(line, flush=follow)
+            _print_log(session, "install", lines, wanted["follow"])
+
+
+def _print_log(session: Session, step: str, lines: Iterator[str], follow: bool) -> None:
+    if session.as_json:
+        session.result({"step": step, "lines": list(lines), "sandbox": session.sandbox}, None)
+    for line in lines:
+        output.out(line, flush=follow)

@@ -58,6 +58,7 @@ def _as_text(document: dict[str, Any], checks: list["Check"]) -> str:
         script = r'("startup-script"(?:,\s+"value")?: ")(?:[^"\\]|\\.)*'
         body = re.sub(script, r"\1(the watchdog; --json shows it)", json.dumps(request["body"], indent=2))
         heading = "Request" if request["round"] == 1 else "If that gets no TPU"
+        heading = "The controller then requests each replica, like this one" if request.get("by") else heading
         parts.append(f"{heading}:\n{request['method']} {request['url']}\n{body}")
     if document["requests"]:
         parts.append("The zeros in the ids, and KEY, stand for what `up` makes at random.")

@@ -95,10 +95,7 @@ def fault(
     """Switch a fault on, or make something happen to a deployment."""
     session.sandbox = session.nothing_bills_yet = True
     if kind in EVENTS and not (zone or count):
-        record = session.context.store.choose(name)
-        if not record.sandbox:
-            raise UsageError(f"{record.name} is not in the sandbox.")
-        state = session.wiring.sandbox.tell(kind, ids=[attempt.resource_id for attempt in record.wanted])
+        state = session.wiring.sandbox.tell(kind, ids=_struck_by(session, kind, name))
     elif kind in FAULTS and not name:
         state = session.wiring.sandbox.tell("fault", name=kind, zone=zone, count=count)
     else:
@@ -106,6 +103,24 @@ def fault(
         raise UsageError(f"There is no fault {kind} that takes these arguments.", hint)
     session.say(f"{kind}: {EVENTS.get(kind) or FAULTS[kind]}.")
     session.result({"faults": state["faults"], "sandbox": True}, None)
+
+
+def _struck_by(session: Session, kind: str, name: str | None) -> list[str]:
+    """Return the requests of a deployment or of a replica. Of a service, Google preempts one replica."""
+    from tpuctl.deployment.core import labels
+
+    active = [one for one in session.wiring.sandbox.tell("status")["resources"] if one["state"] == "ACTIVE"]
+    replicas = [one for one in active if labels.replica_of(one.get("labels", {}))]
+    if named := [
+        one["id"] for one in replicas if name in (one["labels"][labels.NAME], one["labels"][labels.ID])
+    ]:
+        return named
+    record = session.context.store.choose(name)
+    if not record.sandbox:
+        raise UsageError(f"{record.name} is not in the sandbox.")
+    if record.service and kind == "preempt":
+        return [one["id"] for one in replicas if one["labels"][labels.SERVICE] == record.id][-1:]
+    return [attempt.resource_id for attempt in record.wanted]
 
 
 @app.command()
@@ -131,6 +146,13 @@ def status(session: Session) -> None:
         for f in state["faults"]
     ]
     rows += [["request", r["id"], r["zone"], r["state"]] for r in state["resources"]]
-    rows += [["firewall", f["name"], ",".join(f["sourceRanges"]), ""] for f in state["firewalls"]]
-    document = {**{key: state[key] for key in ("faults", "resources", "firewalls")}, "sandbox": True}
+    rows += [
+        ["firewall", f["name"], ",".join(f.get("sourceRanges") or f["sourceTags"]), ""]
+        for f in state["firewalls"]
+    ]
+    rows += [["address", one["name"], one["address"], ""] for one in state.get("addresses", [])]
+    document = {
+        **{key: state.get(key, []) for key in ("faults", "resources", "firewalls", "addresses")},
+        "sandbox": True,
+    }
     session.result(document, table(rows) or "The sandbox has no fault and no request.")

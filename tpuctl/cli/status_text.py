@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tpuctl.cli.session import Session
 from tpuctl.clock import span
+from tpuctl.display.text import table
 
 if TYPE_CHECKING:
     from tpuctl.deployment.core.deployment import Deployment
@@ -27,12 +28,15 @@ def status_rows(session: Session, deployment: "Deployment", summary: "Summary") 
         "state": f"{summary.state}: {summary.detail}" if summary.detail else summary.state,
         "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
         "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
+        **_service_rows(summary),
         "age": age(summary, session.context.clock.now()),
         "limits": _limits(summary, deployment.record.idle_limit, session.context.clock.now()),
         "recovery": summary.recovery
         and " ".join(filter(None, [_RECOVERY[summary.recovery], summary.recovery_detail])),
         "cost": "none" if summary.sandbox else _cost(summary),
-        "disk": disk and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
+        "disk": disk
+        and summary.replicas is None
+        and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
         "models": ", ".join(summary.models),
         "url": f"{summary.url} ({summary.tunnel})"
         if summary.url
@@ -42,6 +46,39 @@ def status_rows(session: Session, deployment: "Deployment", summary: "Summary") 
         "packages": frozen.exists() and str(frozen),
     }
     return {key: str(value) for key, value in rows.items() if value}
+
+
+def _service_rows(summary: "Summary") -> dict[str, str | None]:
+    if summary.replicas is None:
+        return {}
+    rows: dict[str, str | None] = {
+        "tpu": summary.accelerator,
+        "controller": f"in {summary.zone}, project {summary.project}",
+    }
+    if service := summary.service:
+        ready = sum(replica["state"] == "ready" for replica in summary.replicas)
+        bounds = f" ({service['min']} to {service['max']})" if service["min"] < service["max"] else ""
+        rows["replicas"] = f"{ready} ready, {service['target']} wanted{bounds}"
+        rows["revision"] = service["serving_revision"] and str(service["serving_revision"])
+        if service["under_way"] is not None:
+            rows["requests"] = f"{service['under_way']} under way, {service['held']} held"
+    return rows
+
+
+def service_tables(summary: "Summary") -> list[str]:
+    """Return a service's replicas and its latest decisions."""
+    tables = []
+    if summary.replicas:
+        keys = ("name", "state", "zone", "capacity", "revision", "requests", "detail")
+        cells = [
+            [" ".join(str("" if one[key] is None else one[key]).split()) for key in keys]
+            for one in summary.replicas
+        ]
+        tables.append(table([["REPLICA", *(key.upper() for key in keys[1:-1]), ""], *cells]))
+    if decisions := (summary.service or {}).get("decisions"):
+        rows = [[one["time"], one["kind"], " ".join(one["reason"].split())] for one in decisions]
+        tables.append(table([["TIME", "EVENT", "WHAT"], *rows]))
+    return tables
 
 
 def _cost(summary: "Summary") -> str | None:

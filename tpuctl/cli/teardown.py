@@ -70,10 +70,10 @@ def gc(
     session.sandbox = sandbox
     asker = None if force else _Asker(session, force=False, forget=False)
     sweep = teardown.collect_garbage(session, project, all_owners, asker, dry_run)
-    leftovers = []
-    for left in sweep.leftovers:
-        names = [resource.ref.id for resource in left.resources] + ([left.rule.name] if left.rule else [])
-        leftovers.append({"name": left.name, "id": left.id, "reason": left.reason, "resources": names})
+    leftovers = [
+        {"name": left.name, "id": left.id, "reason": left.reason, "resources": list(left.parts)}
+        for left in sweep.leftovers
+    ]
     session.result({"leftovers": leftovers, "deleted": not dry_run, "unreachable": sweep.unreachable}, None)
 
 
@@ -106,6 +106,8 @@ class _Asker:
             warn_of_jobs(deployment, on_its_vm)
             if not self._force:
                 places = [f"{attempt.resource_id} in {attempt.zone}" for attempt in record.open_attempts]
+                if record.service:
+                    places.append("every replica, the reserved address, the keys and the firewall rules")
                 heading = f"{record.name} ({record.id}): {record.accelerator}, project {record.project}"
                 deployment.context.say("\n  ".join([heading, *places]))
         if not deployments:

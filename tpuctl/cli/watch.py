@@ -2,31 +2,42 @@
 
 import os
 import sys
+from collections.abc import Iterator
 
 from tpuctl.cli.session import Session
-from tpuctl.cli.status_text import status_rows
+from tpuctl.cli.status_text import service_tables, status_rows
 from tpuctl.clock import rfc3339
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.watch import Reading, readings
+from tpuctl.deployment.summary import Summary
+from tpuctl.deployment.watch import Reading, readings, service_readings
 from tpuctl.display import output
 from tpuctl.display.text import table
 
 
 def watch(session: Session, deployment: Deployment, interval: float) -> None:
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        for reading in readings(deployment, interval):
-            rows = {**status_rows(session, deployment, reading.summary), **_load(reading)}
-            parts = [
-                f"{key}: {rows[key]}" for key in ("state", *_load(reading), "disk", "cost") if key in rows
-            ]
-            tag = " [sandbox]" if reading.summary.sandbox else ""
-            output.out(f"{rfc3339(session.context.clock.now())}{tag} {' | '.join(parts)}")
+        for summary, load in _views(deployment, interval):
+            rows = {**status_rows(session, deployment, summary), **load}
+            shown = ("state", "replicas", *(load or ["requests"]), "disk", "cost")
+            parts = [f"{key}: {rows[key]}" for key in shown if key in rows]
+            parts += [f"{one['name']}: {one['state']}" for one in summary.replicas or []]
+            parts += [f"last: {one['reason']}" for one in (summary.service or {}).get("decisions", [])[-1:]]
+            tag = " [sandbox]" if summary.sandbox else ""
+            output.out(f"{rfc3339(session.context.clock.now())}{tag} {' '.join(' | '.join(parts).split())}")
         return
     with output.redrawn() as draw:
-        for reading in readings(deployment, interval):
-            rows = {**status_rows(session, deployment, reading.summary), **_load(reading)}
-            text = table([[key, value] for key, value in rows.items()])
+        for summary, load in _views(deployment, interval):
+            rows = {**status_rows(session, deployment, summary), **load}
+            text = "\n\n".join(
+                [table([[key, value] for key, value in rows.items()]), *service_tables(summary)]
+            )
             draw(f"{text}\n\nEvery {interval:g}s. Ctrl-C leaves it running.")
+
+
+def _views(deployment: Deployment, interval: float) -> Iterator[tuple[Summary, dict[str, str]]]:
+    if deployment.record.service:
+        return ((summary, {}) for summary in service_readings(deployment, interval))
+    return ((reading.summary, _load(reading)) for reading in readings(deployment, interval))
 
 
 def _load(reading: Reading) -> dict[str, str]:

@@ -14,8 +14,8 @@ from tpuctl.cloud.provider import ForeignAnswerError
 Json = dict[str, Any]
 
 _RESOURCE_PATH = re.compile(
-    r"/projects/[^/]+/(?:(?:locations|zones)/[^/]+|global|aggregated)"
-    r"/(queuedResources|nodes|instances|firewalls|operations)(?:/([^/:]+))?(?:/setMetadata)?$"
+    r"/projects/[^/]+/(?:(?:locations|zones|regions)/[^/]+|global|aggregated)"
+    r"/(queuedResources|nodes|instances|firewalls|addresses|operations)(?:/([^/:]+))?(?:/setMetadata)?$"
 )
 _PAGE_KEYS = {"items", "kind", "nextPageToken", "unreachable", "unreachables"}
 _MOST_PAGES = 2000

@@ -48,9 +48,10 @@ def create_body(project: str, request: TpuRequest) -> dict[str, Any]:
     place = zone_path(project, request.ref.zone)
     metadata = {**request.metadata, "enable-guest-attributes": "TRUE"}  # for its host keys
     scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    machine = request.accelerator if request.is_plain_vm else MACHINE_TYPES[request.accelerator]
     return {
         "name": request.ref.id,
-        "machineType": f"{place}/machineTypes/{MACHINE_TYPES[request.accelerator]}",
+        "machineType": f"{place}/machineTypes/{machine}",
         "disks": _disks(place, request),
         "networkInterfaces": [_interface(project, request)],
         "serviceAccounts": [{"email": request.service_account or "default", "scopes": scopes}],
@@ -72,11 +73,13 @@ def metadata_in(section: Json) -> dict[str, str]:
 
 def _disks(place: str, request: TpuRequest) -> list[dict[str, Any]]:
     kind = "hyperdisk-balanced" if takes_only_hyperdisk(request.accelerator) else "pd-balanced"
-    image = {
+    image: dict[str, Any] = {
         "sourceImage": request.runtime_version,
         "diskSizeGb": str(request.boot_disk_gib),
         "diskType": f"{place}/diskTypes/{kind}",
     }
+    if request.is_plain_vm:
+        image["labels"] = dict(request.labels)
     data = [
         {
             "source": f"{place}/disks/{name}",
@@ -99,14 +102,17 @@ def _interface(project: str, request: TpuRequest) -> dict[str, Any]:
             request.subnetwork, f"regions/{region_of(request.ref.zone)}/subnetworks"
         )
     if request.public_ip:
-        interface["accessConfigs"] = [{"name": "external-nat", "type": "ONE_TO_ONE_NAT"}]
+        reserved = {"natIP": request.address} if request.address else {}
+        interface["accessConfigs"] = [{"name": "external-nat", "type": "ONE_TO_ONE_NAT", **reserved}]
+    elif request.address:
+        interface["networkIP"] = request.address
     return interface
 
 
 def _capacity(request: TpuRequest) -> dict[str, Any]:
     scheduling: dict[str, Any] = {
         "provisioningModel": MODELS[request.capacity],
-        "onHostMaintenance": "TERMINATE",
+        "onHostMaintenance": "MIGRATE" if request.is_plain_vm else "TERMINATE",
         "automaticRestart": request.capacity in ("on-demand", "reserved"),
     }
     if request.run_duration:

@@ -55,12 +55,12 @@ class _GivenToken(Credentials):
 
 
 class _Renewable(Credentials):
-    def __init__(self, token: str) -> None:
+    def __init__(self, fetch: Callable[[], str]) -> None:
         Credentials.__init__(self)
-        self._renewed = token
+        self._fetch = fetch
 
     def refresh(self, request: object) -> None:
-        self.token = self._renewed
+        self.token = self._fetch()
 
 
 def with_token(token: str, account: str | None) -> Login:
@@ -70,7 +70,12 @@ def with_token(token: str, account: str | None) -> Login:
 
 def with_renewable_token(token: str, account: str) -> Login:
     """Return a login that keeps its one token at each renewal, as the sandbox's cloud expects."""
-    return Login(_Renewable(token), account)
+    return Login(_Renewable(lambda: token), account)
+
+
+def with_fetched_token(fetch: Callable[[], str], account: str | None) -> Login:
+    """Return a login whose token is fetched at first, and again whenever Google refuses it."""
+    return Login(_Renewable(fetch), account, "Check the VM's service account.")
 
 
 def find_login() -> Login:

@@ -69,7 +69,10 @@ def from_reply(status: int, body: object, project: str, creating: bool = True) -
     if status == 429 and not creating:  # only a create can run out of TPUs, whatever the words are
         return RateLimitError(f"Google says: {error.get('message')}", "Try again in a minute.")
     # It is busy with another change.
-    if re.search("is not ready|fingerprint does not match", str(error.get("message"))):
+    if re.search(
+        "is not ready|fingerprint does not match|address resource .* is already being used",
+        str(error.get("message")),
+    ):
         return WrongStateError(f"Google says: {error['message']}")
     code = _BY_NAME.get(error.get("status", "")) or _BY_HTTP.get(status, UNAVAILABLE if status >= 500 else 0)
     return from_status({**error, "code": code}, project)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tpuctl import handover  # noqa: F401  (before any import that an older process could not meet)
 from tpuctl.clock import Clock
 from tpuctl.cloud import answers
+from tpuctl.cloud.addresses import GoogleAddresses
 from tpuctl.cloud.compute_api import ComputeApi
 from tpuctl.cloud.credentials import Login, account_of
 from tpuctl.cloud.dialects import DIALECTS
@@ -54,6 +55,9 @@ class GoogleCloud:
 
     def firewall(self) -> GoogleFirewall:
         return GoogleFirewall(self._rest)
+
+    def addresses(self) -> GoogleAddresses:
+        return GoogleAddresses(self._rest)
 
     def os_login(self) -> GoogleOsLogin:
         return GoogleOsLogin(self._rest)

@@ -10,6 +10,7 @@ from tpuctl.errors import AccessError, CloudError, CloudUnavailableError, Tpuctl
 
 # Given a node's metadata, the keys to set. None removes a key.
 Changes = Callable[[Mapping[str, str]], Mapping[str, str | None]]
+Sending = Callable[[], None]  # runs before each transmission of a create
 
 
 class ResourceState(StrEnum):
@@ -65,6 +66,8 @@ class TpuRequest:
     labels: Mapping[str, str] = field(default_factory=dict)
     tags: Sequence[str] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
+    is_plain_vm: bool = False  # with no TPU. `accelerator` is then its machine type
+    address: str | None = None  # a reserved one: public if it has `public_ip`, else internal
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,17 @@ class Rule:
     ranges: list[str]
     port: int
     tag: str
+    labels: Mapping[str, str]
+    source_tag: str | None = None  # it is opened to the VMs that have this one, and SSH with it
+
+
+@dataclass(frozen=True)
+class Address:
+    """A reserved IP address."""
+
+    region: str
+    name: str
+    value: str
     labels: Mapping[str, str]
 
 
@@ -234,6 +248,18 @@ class Firewall(Protocol):
         """Return the project's rules that are named as tpuctl names its own."""
 
 
+class Addresses(Protocol):
+    def get(self, region: str, name: str) -> Address | None: ...
+
+    def reserve(self, instance: Ref, name: str, labels: Mapping[str, str], before_sending: Sending) -> None:
+        """Reserve the address that an instance has: its public one, or without that its internal one."""
+
+    def delete(self, region: str, name: str) -> None: ...
+
+    def list_all(self) -> list[Address]:
+        """Return the project's addresses that are named as tpuctl names its own."""
+
+
 @dataclass(frozen=True)
 class LoginKey:
     user: str
@@ -266,6 +292,8 @@ class Provider(Protocol):
         """Return a command that joins its stdin and stdout to a port of a host."""
 
     def firewall(self) -> Firewall: ...
+
+    def addresses(self) -> Addresses: ...
 
     def create(self, request: TpuRequest, before_sending: Callable[[], None]) -> None:
         """Request a TPU. It is safe to repeat. `before_sending` runs before each transmission."""

@@ -10,6 +10,7 @@ from tpuctl.deployment import replacement
 from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import login
+from tpuctl.deployment.hosts.controller import Controller
 from tpuctl.deployment.hosts.vm import BOOT_SECONDS, Hosts
 from tpuctl.deployment.serving.setup import FROZEN_FILE
 from tpuctl.deployment.tpu import discovery, limits, successors
@@ -29,10 +30,16 @@ def attach(context: Context, target: Target, name: str, zone: str | None, ssh: S
 
     `ssh` is this machine's way in and key: a proxy command is never taken from the VM.
     """
-    found = _find(context, target, name, zone)
-    resource = context.cloud(target).get(found.main.ref)
+    return attach_to(context, _find(context, target, name, zone), ssh)
+
+
+def attach_to(context: Context, found: Found, ssh: Ssh) -> Deployment:
+    name = found.name
+    resource = context.cloud(found.target).get(found.main.ref) if found.resources else None
     if not (resource and resource.state is ResourceState.ACTIVE and resource.node):
-        raise CloudError(f"{name} has no VM to attach to: it is {found.main.detail}.")
+        raise CloudError(
+            f"{name} has no VM to attach to: it is {found.main.detail if found.resources else found}."
+        )
     settings = settings_in(resource.node.metadata)
     if not settings:
         raise CloudError(f"The metadata of {name} does not say how to log in to it.")
@@ -105,6 +112,9 @@ def _read_from_the_vm(deployment: Deployment) -> Json | None:
     """Save the VM's list of packages, and return the part of the record that it keeps."""
     with deployment.step("ssh", "SSH") as line, Hosts(deployment, BOOT_SECONDS) as hosts:
         hosts.head.connect(line.progress)
+        if deployment.record.service:
+            report = Controller(deployment, hosts.head).report()
+            return report.applied if report else None
         if frozen := hosts.head.agent.frozen():
             write_atomically(deployment.folder / FROZEN_FILE, frozen.encode())
         return hosts.head.agent.applied()
@@ -113,7 +123,11 @@ def _read_from_the_vm(deployment: Deployment) -> Json | None:
 def _nothing_applied(deployment: Deployment, found: Found) -> TpuctlError:
     name = found.name
     by_os_login = deployment.record.logs_in_by == "os-login"
-    if by_os_login and found.owner != discovery.caller(deployment.context, found.target):
+    if (
+        by_os_login
+        and not found.is_service
+        and found.owner != discovery.caller(deployment.context, found.target)
+    ):
         return UsageError(
             f"With OS Login each account has its own home folder, and {name} is in its owner's.",
             "Here only `ssh`, `extend` and `down` work. "

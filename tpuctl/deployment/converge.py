@@ -44,7 +44,7 @@ def converge(
         if not needs_new_tpu:
             require_it_can_change(deployment.context, deployment.record, plan)
         with cleaning_up(deployment, policy, resumes), timeline.recording(deployment) as phases:
-            _store_plan(deployment, plan)
+            store_plan(deployment, plan)
             _acquire_and_bring_up(deployment, Resolved(plan), only_queue)
     return phases
 
@@ -55,7 +55,7 @@ def restart(deployment: Deployment, plan: Plan) -> list[Phase]:
         require_it_can_change(deployment.context, deployment.record, plan)
         deployment.require_tpu()
         with cleaning_up(deployment, "keep"), timeline.recording(deployment) as phases:
-            _store_plan(deployment, plan)
+            store_plan(deployment, plan)
             _bring_up(deployment, Resolved(plan), restart=True)
     return phases
 
@@ -82,7 +82,7 @@ def _bring_up(deployment: Deployment, resolved: Resolved, restart: bool) -> None
     """Take an ACTIVE TPU to servers that have answered."""
     _reap_losers(deployment)
     with Hosts(deployment, patience=BOOT_SECONDS) as hosts:
-        _connect(deployment, hosts)
+        connect(deployment, hosts)
         _mark_ready_if_serving(deployment, hosts)
         applied.take_turn(deployment, hosts.head, resolved.plan)
         deadline = deployment.clock.monotonic() + resolved.recipe.limits.ready
@@ -95,7 +95,7 @@ def _bring_up(deployment: Deployment, resolved: Resolved, restart: bool) -> None
         setup.note_saved_weights(deployment, resolved, hosts.head, results)
 
 
-def _store_plan(deployment: Deployment, plan: Plan) -> None:
+def store_plan(deployment: Deployment, plan: Plan) -> None:
     if differences := changes(deployment.record.requested_json, plan.requested.to_json()):
         deployment.context.say("The recipe has changed:" + "".join(f"\n  {change}" for change in differences))
 
@@ -118,7 +118,7 @@ def _reap_losers(deployment: Deployment) -> None:
         Helper(deployment, "reaper").ensure()
 
 
-def _connect(deployment: Deployment, hosts: Hosts) -> None:
+def connect(deployment: Deployment, hosts: Hosts) -> None:
     with deployment.step("ssh", "SSH") as line:
         line.changed = not all(host.host_key for host in deployment.record.hosts)
         hosts.each(lambda vm: vm.connect(line.progress))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tpuctl.clock import span
 from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import Resource
+from tpuctl.deployment import service_parts
 from tpuctl.deployment.core import recovery
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.core.helpers import Helper, has_had_a_guardian
@@ -47,6 +48,7 @@ def down(
             deployment.context.store.drop_unsaved(deployment.record.id)
             deployment.apply(transitions.begin_deletion, deployment.record.deletion_reason)
         Helper(deployment, "tunnel").stop()
+        service_parts.stop_loop(deployment)
         _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
 
         record = deployment.record
@@ -58,12 +60,23 @@ def down(
             if record.ready_at or not record.has_recipe:
                 firewall.look_for_unrecorded(deployment)
             note_what_may_live_on(deployment, others, is_named=bool(agree))
+        if record.service:
+            _remove_service(deployment, wait, timeout, patience)
         login.remove_key(deployment)
         firewall.remove(deployment)
 
         _close_record(deployment)
-        if deployment.record.open_attempts:  # a delete that was accepted can still fail
+        if deployment.record.has_anything_left:  # a delete that was accepted can still fail
             _start_reaper(deployment)
+
+
+def _remove_service(deployment: Deployment, wait: bool, timeout: float, patience: float) -> None:
+    """Delete the replicas and the rest. A listing is final only if the controller was gone before it."""
+    is_final = all(attempt.is_replica for attempt in deployment.record.open_attempts)
+    if is_final and (listing := service_parts.find_replicas(deployment)):
+        _remove(deployment, deployment.record.open_attempts, wait, timeout, patience)
+        if not deployment.record.open_attempts:
+            service_parts.remove_the_rest(deployment, listing)
 
 
 def remove_withdrawn(deployment: Deployment, patience: float = PATIENCE_SECONDS) -> None:
@@ -195,7 +208,7 @@ def _close_record(deployment: Deployment) -> None:
 
     The record stays for a while, so that a second `down` knows that it is done.
     """
-    if not (deployment.reload().open_attempts or deployment.record.rule):
+    if not deployment.reload().has_anything_left:
         with contextlib.suppress(OSError):
             deployment.key_file.unlink()
     deployment.apply(transitions.end_deletion, deployment.clock.now())
@@ -221,6 +234,14 @@ def _teardown_error(deployment: Deployment, cause: TpuctlError) -> TpuctlError:
     """Start the reaper if a request is left, and return the error that says what may be billing."""
     record = deployment.record
     left = record.open_attempts if record.intent == "down" or not record.withdrawn else record.withdrawn
+    if not left and record.intent == "down" and record.service and record.has_anything_left:
+        ways = [cause.hint, f"To end it and be sure: tpuctl down {record.id} --force"]
+        if _start_reaper(deployment):
+            ways.insert(1, "tpuctl goes on trying in the background, for as long as this machine is on.")
+        message = f"The controller of {record.name} is gone, but not yet all else. {cause.message}"
+        rest = TeardownError(message, "\n".join(filter(None, ways)))
+        rest.aftermath = "Its address may still be billing, and any replica until its lease passes."
+        return rest
     if not left and record.rule and record.intent == "down" and not isinstance(cause, TeardownError):
         by_hand = f"gcloud compute firewall-rules delete {record.rule.name} --project {record.rule.project}"
         message = f"The TPU of {record.name} is gone, but its firewall rule may not be. {cause.message}"

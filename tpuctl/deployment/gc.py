@@ -31,6 +31,19 @@ class Leftover:
     only_if: Condition | None = None  # judged again as each resource is deleted
     absent: Sequence[str] = ()  # recorded requests that Google does not have
     rule: Rule | None = None  # a firewall rule whose TPU has gone
+    is_lifeless: bool = False  # no request of it lives, listed or recorded
+    service: Found | None = None  # with the replicas and the address that go with these resources
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """What is to be deleted: each name, with the words for it."""
+        replicas = self.service.replicas if self.service else []
+        addresses = self.service.addresses if self.service else []
+        return {
+            **{one.ref.id: f"{one.ref.id} in {one.ref.zone}" for one in [*self.resources, *replicas]},
+            **{one.name: f"address {one.value} in {one.region}" for one in addresses},
+            **({self.rule.name: f"firewall rule {self.rule.name}"} if self.rule else {}),
+        }
 
 
 @dataclass
@@ -48,7 +61,8 @@ def find(context: Context, targets: list[Target], all_owners: bool) -> Sweep:
             continue
         listing, mine = read
         sweep.unreachable += listing.unreachable
-        everyones = {found.id: found for found in discovery.group(target, listing, None)}
+        addresses = discovery.addresses_in(context, target)
+        everyones = {found.id: found for found in discovery.group(target, listing, None, addresses)}
         ids = [found.id for found in everyones.values() if all_owners or found.owner == mine]
         for deployment_id in dict.fromkeys([*ids, *(r.id for r in records.values() if r.target == target)]):
             try:
@@ -59,12 +73,25 @@ def find(context: Context, targets: list[Target], all_owners: bool) -> Sweep:
                 context.warn(f"Cannot read deployment {deployment_id}. {error.message}")
                 sweep.unreachable.append(deployment_id)
                 continue
-            if leftover:
+            if leftover := _with_its_service(leftover, everyones.get(deployment_id), listing):
                 sweep.leftovers.append(leftover)
         for rule in firewall.ours_in(context, target, None if all_owners else mine):
             if rule.labels[labels.ID] not in records and _has_no_tpu(context, target, rule, listing):
                 _add_rule(sweep, target, rule)
     return sweep
+
+
+def _with_its_service(leftover: Leftover | None, found: Found | None, listing: Listing) -> Leftover | None:
+    """Return a leftover as all of its service, unless a controller of that may live."""
+    if not (leftover and found and found.is_service):
+        return leftover
+    if leftover.only_if == "dead" and not leftover.is_lifeless:
+        return leftover
+    if leftover.only_if == "dead" and not found.resources and (listing.unreachable or listing.hidden):
+        return None
+    if leftover.only_if == "dead":
+        leftover = replace(leftover, reason="a service whose controller is gone or stopped", whole=True)
+    return replace(leftover, service=found) if leftover.whole else leftover
 
 
 def _has_no_tpu(context: Context, target: Target, rule: Rule, listing: Listing) -> bool:
@@ -103,9 +130,9 @@ def prepare(context: Context, leftover: Leftover) -> Deployment | None:
     record = context.store.named(leftover.id)
     ids = [resource.ref.id for resource in leftover.resources]
     if not record or record.state == "deleted":
-        if not leftover.resources:
+        if not (leftover.resources or leftover.service):
             return discovery.adopt_rule(context, leftover.target, leftover.rule) if leftover.rule else None
-        found = Found(leftover.target, leftover.resources).as_record(context)
+        found = (leftover.service or Found(leftover.target, leftover.resources)).as_record(context)
         deployment = discovery.adopt_for_deletion(context, found, not leftover.whole, leftover.only_if)
         if leftover.rule:
             firewall.remember(deployment, leftover.rule)
@@ -153,7 +180,7 @@ def _judge(context: Context, target: Target, found: Found | None, record: Record
         return leftover("its deletion was not finished", resources=among(record.open_attempts), whole=True)
     if record and record.borrowed_tpu:  # it has no request of tpuctl's
         return None
-    if found and (deadline := _expired(context, target, found.main, record)):
+    if found and found.resources and (deadline := _expired(context, target, found.main, record)):
         return leftover(f"expired at {deadline}", resources=resources, whole=True, only_if="expired")
     losers = among(record.withdrawn) if record else []
     if record and is_attended(Deployment(context, record)):
@@ -176,6 +203,7 @@ def _judge(context: Context, target: Target, found: Found | None, record: Record
         whole=nothing_lives and record is not None,
         only_if="dead",
         absent=list(recorded) if nothing_lives else [],
+        is_lifeless=nothing_lives,
     )
 
 

@@ -29,11 +29,13 @@ class Happening:
 
 def of(record: Record) -> list[Happening]:
     """Return the deployment's history, oldest first."""
-    found = [one for attempt in record.resources for one in _of_attempt(record, attempt)]
-    if record.ready_at and not any(one.kind == "ready" for one in found):  # 0.1.0 kept only this time
+    own = [attempt for attempt in record.resources if not attempt.is_replica]  # the loop has told of those
+    found = [one for attempt in own for one in _of_attempt(record, attempt)]
+    # 0.1.0 kept only this time.
+    if record.ready_at and not (record.service or any(one.kind == "ready" for one in found)):
         found.append(Happening(record.ready_at, "ready", "It was ready."))
     found += [_of_change(change) for change in record.deadline_changes]
-    found += [Happening(incident.at, incident.kind, incident.reason) for incident in record.incidents]
+    found += [Happening(one.at, one.kind, one.reason, one.resource, one.by) for one in record.incidents]
     if record.deleted_at:
         outcome = record.may_live_on or "Its deletion was confirmed."
         found.append(
@@ -45,7 +47,7 @@ def of(record: Record) -> list[Happening]:
 def _of_attempt(record: Record, attempt: Attempt) -> Iterator[Happening]:
     name = attempt.resource_id
     place = record.resources.index(attempt)
-    what = f"{record.accelerator} in {attempt.zone}"
+    what = f"{'The controller' if record.service else record.accelerator} in {attempt.zone}"
     if attempt.sent_at and not attempt.borrowed:
         yield Happening(attempt.sent_at, "requested", f"{what}, {attempt.capacity}.", name)
     if attempt.granted_at and not attempt.borrowed:
@@ -54,7 +56,7 @@ def _of_attempt(record: Record, attempt: Attempt) -> Iterator[Happening]:
         earlier = [one for one in record.resources[:place] if one.was_granted and one.end]
         if lost := [one for one in earlier if one.was_ready or one.withdrawn != "lost"][-1:]:
             yield Happening(granted_at, "replaced", f"{name} takes the place of {lost[0].resource_id}.", name)
-    if attempt.ready_at:
+    if attempt.ready_at and not record.service:
         yield Happening(
             attempt.ready_at, "ready", "It answered." if record.model_names else "It was set up.", name
         )

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from tpuctl.cloud.provider import Listing, ResourceState, Target
+from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.observe import cloud_state, state_of_successor
+from tpuctl.deployment.observe import STATES, cloud_state, state_of_successor
 from tpuctl.deployment.summary import Summary, summarise
 from tpuctl.deployment.tpu import discovery, successors
 from tpuctl.deployment.tpu.discovery import Found
@@ -30,10 +31,12 @@ def list_all(
             continue
         listing, mine = read
         unreachable += [*listing.unreachable, *listing.hidden]
-        summaries += [_recorded(context, record, listing) for record in records]
-        in_the_cloud = discovery.group(target, listing, None if all_owners else mine)
+        here = [_recorded(context, record, listing) for record in records]
+        addresses = discovery.addresses_in(context, target)
+        in_the_cloud = discovery.group(target, listing, None if all_owners else mine, addresses)
         recorded = [record.id for record in records]
-        summaries += [_unrecorded(context, found) for found in in_the_cloud if found.id not in recorded]
+        here += [_unrecorded(context, found) for found in in_the_cloud if found.id not in recorded]
+        summaries += [one if one.replicas is None else _with_replicas(one, listing) for one in here]
     return summaries, sorted(set(unreachable))
 
 
@@ -61,6 +64,27 @@ def _recorded(context: Context, record: Record, listing: Listing) -> Summary:
 
 def _unrecorded(context: Context, found: Found) -> Summary:
     deployment = Deployment(context, found.as_record(context))
-    # Only its VM knows how an ACTIVE one is doing.
-    summary = summarise(deployment, cloud_state(deployment, found.main) or "unknown", found.main.detail)
+    if found.resources:  # only its VM knows how an ACTIVE one is doing
+        summary = summarise(deployment, cloud_state(deployment, found.main) or "unknown", found.main.detail)
+    else:
+        summary = summarise(deployment, "failed", "its controller is gone")
     return replace(summary, local=False, url=None, tunnel=None)
+
+
+def _with_replicas(service: Summary, listing: Listing) -> Summary:
+    replicas = [
+        {
+            "name": one.labels[labels.NAME],
+            "id": one.labels[labels.ID],
+            "state": STATES.get(one.state, "unknown"),
+            "zone": one.ref.zone,
+            "capacity": one.capacity,
+            "revision": parent.revision,
+            "accelerator": one.accelerator,
+            "requests": None,
+            "detail": one.detail,
+        }
+        for one in listing.resources
+        if labels.is_replica_of(one, service.id) and (parent := labels.replica_of(one.labels))
+    ]
+    return replace(service, replicas=replicas)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from tpuctl.agent.messages import StatusReport
 from tpuctl.clock import rfc3339
 from tpuctl.cloud.provider import Node, Resource, ResourceState
-from tpuctl.deployment import vm_state
+from tpuctl.deployment import service_state, vm_state
 from tpuctl.deployment.core import recovery
 from tpuctl.deployment.core.deployment import Deployment, ReadOnlyDeployment
 from tpuctl.deployment.core.helpers import Helper, is_attended
+from tpuctl.deployment.hosts.controller import Controller
 from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.serving import applied
 from tpuctl.deployment.tpu import successors
@@ -19,9 +20,10 @@ from tpuctl.deployment.vm_state import VmState
 from tpuctl.diagnosis.reading import Diagnosis
 from tpuctl.errors import TpuctlError
 from tpuctl.state.record import Record, State
+from tpuctl.state.service_report import Report
 
 SSH_SECONDS = 10
-_STATES: dict[ResourceState, State] = {
+STATES: dict[ResourceState, State] = {
     ResourceState.QUEUED: "queued",
     ResourceState.PROVISIONING: "provisioning",
     ResourceState.ENDING: "unknown",
@@ -41,6 +43,7 @@ class Observation:
     report: StatusReport | None = None  # only if the VM has answered
     diagnosis: Diagnosis | None = None
     is_locked: bool = False  # a command is changing the deployment
+    service: Report | None = None  # only if a service's controller has answered
 
 
 def observe(deployment: Deployment) -> Observation:
@@ -53,14 +56,19 @@ def observe(deployment: Deployment) -> Observation:
     if state or not (resource and resource.node):
         return Observation(state or view.record.state, _cloud_detail(view, resource), view.unsaved)
     working = view.is_locked
-    report = None
+    is_active = "The controller is RUNNING." if view.record.service else "The TPU is ACTIVE."
+    report = service = None
     with Hosts(view, timeout=SSH_SECONDS) as hosts:
         try:
             report = hosts.head.agent.status(vm_state.SECONDS)
-            applied.catch_up(view, hosts.head)
-            vm = vm_state.judge(view, hosts, report, working)
+            if view.record.service:
+                service = Controller(view, hosts.head).catch_up(vm_state.SECONDS)
+                vm = service_state.judge(service, working)
+            else:
+                applied.catch_up(view, hosts.head)
+                vm = vm_state.judge(view, hosts, report, working)
         except TpuctlError as error:
-            vm = VmState("starting" if working else "unknown", f"The TPU is ACTIVE. {error.message}")
+            vm = VmState("starting" if working else "unknown", f"{is_active} {error.message}")
     detail = vm.detail
     if view.record.vm_is_behind and not working:
         behind = (
@@ -69,7 +77,7 @@ def observe(deployment: Deployment) -> Observation:
         detail = " ".join(filter(None, [detail, behind]))
     if vm.state == "ready" and not detail and view.record.last_error:
         detail = f"It serves, but the `up` in the background failed. {view.record.last_error}"
-    return Observation(vm.state, detail, view.unsaved, resource.node, report, vm.diagnosis, working)
+    return Observation(vm.state, detail, view.unsaved, resource.node, report, vm.diagnosis, working, service)
 
 
 def _furthest_request(deployment: Deployment) -> Resource | None:
@@ -92,7 +100,7 @@ def _successor(deployment: Deployment) -> Resource | None:
 def state_of_successor(successor: Resource) -> tuple[State, str]:
     """Return the state and its detail for a TPU that another machine has requested."""
     detail = f"Another machine has requested {successor.ref.id} for it, which is {successor.detail}."
-    return _STATES.get(successor.state, "unknown"), detail
+    return STATES.get(successor.state, "unknown"), detail
 
 
 def cloud_state(deployment: Deployment, resource: Resource | None) -> State | None:
@@ -103,7 +111,7 @@ def cloud_state(deployment: Deployment, resource: Resource | None) -> State | No
             return "deleting"
         # Google ends a flex-start TPU at its deadline just as when it preempts one.
         has_expired = resource.is_dead and record.deadline_has_passed(deployment.clock.now())
-        return "deleted" if has_expired else _STATES.get(resource.state)
+        return "deleted" if has_expired else STATES.get(resource.state)
     if record.intent == "up" and deployment.is_locked:
         return "queued"  # between two requests
     if any(attempt.outcome == "pending" for attempt in record.open_attempts):
@@ -129,6 +137,8 @@ def _cloud_detail(deployment: Deployment, resource: Resource | None) -> str | No
     if resource and resource.state is ResourceState.ENDING:
         return what
     what = loss.reason if loss else what
+    if record.service:
+        what = f"The controller has ended, and any replica ends when its lease passes. {what}"
     now = deployment.clock.now()
     if record.deadline_has_passed(now):
         over = "" if loss and loss.kind == "lifetime" else f" Its deadline was {rfc3339(record.deadline)}."

@@ -8,7 +8,7 @@ from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.errors import CredentialsError, TpuctlError
 from tpuctl.plan.plan import Plan
-from tpuctl.state.record import Record
+from tpuctl.state.record import Record, ServiceParts
 
 
 def new_deployment(context: Context, plan: Plan, target: Target) -> Deployment:
@@ -37,6 +37,7 @@ def new_record(context: Context, plan: Plan, target: Target, deployment_id: str,
         lifetime_given_here=recipe.limits.lifetime,
         checks_flags=plan.checks_flags,
         sandbox_runs_commands=plan.run_setup,
+        service=ServiceParts() if recipe.service else None,
         enforced_by="none" if recipe.tpu.existing else None,
     )
 

@@ -14,7 +14,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.observe import SSH_SECONDS, Observation, observe
 from tpuctl.deployment.serving.serve import confirm_ready, needs_confirming
-from tpuctl.deployment.summary import Summary, price_per_hour, summarise
+from tpuctl.deployment.summary import Summary, add_service, price_per_hour, summarise
 from tpuctl.deployment.tpu import limits
 from tpuctl.errors import ServerError, TpuctlError
 from tpuctl.state import transitions
@@ -32,7 +32,7 @@ def status(deployment: Deployment) -> Summary:
     node = seen.node
     if deployment.record.current and not (seen.is_locked or deployment.record.borrowed_tpu):
         node = limits.sync(deployment, deployment.record.current.ref, node)
-    may_act = not seen.is_locked and seen.state != "unknown"
+    may_act = not seen.is_locked and seen.state != "unknown" and not deployment.record.service
     if may_act and seen.report and needs_confirming(deployment.record, seen.report):
         seen = _confirm_servers(deployment, seen, seen.report)
     if not seen.is_locked and seen.state != "unknown":
@@ -79,7 +79,9 @@ def _confirm_servers(deployment: Deployment, seen: Observation, report: StatusRe
 def _summary(deployment: Deployment, seen: Observation, node: Node) -> Summary:
     summary = summarise(deployment, seen.state, seen.detail)
     summary.expires_at = rfc3339(limits.expires_at(node))
-    summary.cost = _cost(deployment, node)
+    summary.cost = None if deployment.record.service else _cost(deployment, node)
+    if seen.service:
+        add_service(summary, deployment, seen.service)
     if found := seen.diagnosis:
         hint = found.hint and advice.addressed(found.hint, summary.id)
         summary.diagnosis = replace(found, hint=hint).to_json()

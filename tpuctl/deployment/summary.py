@@ -1,18 +1,22 @@
 """A deployment as the JSON document of its commands."""
 
+import contextlib
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from tpuctl import advice
 from tpuctl.clock import rfc3339
-from tpuctl.deployment import guarding
+from tpuctl.deployment import guarding, service_state
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import tunnel
+from tpuctl.deployment.hosts.controller import Controller
+from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.serving import gateway
-from tpuctl.errors import UsageError
+from tpuctl.errors import TpuctlError, UsageError
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.state.record import Attempt, State
+from tpuctl.state.service_report import Report
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Summary:
     recovery_detail: str | None = None
     jobs: list[str] | None = None  # of any machine, that run on the VM or wait there
     resolved: dict[str, Any] = field(default_factory=dict)
+    replicas: list[dict[str, Any]] | None = None  # None unless it is a service
+    service: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -71,7 +77,7 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         sandbox=record.sandbox,
         created_at=rfc3339(record.created_at),
         enforced_by=record.enforced_by or "unknown",
-        capacity=record.current.capacity if record.current else None,
+        capacity=record.current.capacity if record.current and not record.service else None,
         hosts=hosts_of(record.accelerator),
         owner=record.owner,
         detail=detail and advice.addressed(detail, record.id),
@@ -80,15 +86,34 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         tunnel=link.status if link else None,
         exposed_url=None if state in ("deleted", "deleting", "preempted") else gateway.public_url(record),
         resolved={key: pin.value for key, pin in record.pins.items()},
+        replicas=[] if record.service else None,
     )
 
 
+def add_service(summary: Summary, deployment: Deployment, report: Report) -> None:
+    """Complete a service's summary with what its controller says."""
+    now = deployment.clock.now()
+    hours = max((now - (deployment.record.booted_at or now)).total_seconds(), 0) / 3600
+    summary.replicas = [replica.model_dump(mode="json") for replica in report.replicas]
+    summary.service = service_state.as_json(report)
+    summary.healthy = bool(report.ready) if report.target and report.loop_runs else None
+    summary.cost = service_state.cost(deployment, report, hours) if deployment.record.has_recipe else None
+    if failure := report.failure:
+        summary.diagnosis = {key: failure[key] for key in ("cause", "message", "log")}
+        summary.diagnosis["hint"] = failure["hint"] and advice.addressed(failure["hint"], summary.id)
+
+
 def price_per_hour(deployment: Deployment, attempt: Attempt | None = None) -> float | None:
-    """Return the list price of one of the deployment's TPUs, or of its present one."""
+    """Return the list price of one of the deployment's TPUs, of its present one, or of all of a service."""
     record = deployment.record
     context = deployment.context
     if deployment.platform.is_free:
         return 0
+    if record.service:
+        with contextlib.suppress(TpuctlError), Hosts(deployment) as hosts:
+            report = Controller(deployment, hosts.head).require_report()
+            return cast(float | None, service_state.cost(deployment, report, 0)["per_hour"])
+        return None
     if not (attempt := attempt or record.current):
         return None
     try:

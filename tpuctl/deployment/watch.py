@@ -1,13 +1,16 @@
 """A deployment's state and load, read again and again."""
 
+import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tpuctl.agent.messages import Gauges, Hbm
+from tpuctl.deployment import service_state
 from tpuctl.deployment.core.deployment import Deployment
+from tpuctl.deployment.hosts.controller import Controller
 from tpuctl.deployment.hosts.vm import Vm
 from tpuctl.deployment.status import status
-from tpuctl.deployment.summary import Summary
+from tpuctl.deployment.summary import Summary, add_service
 from tpuctl.errors import CloudUnavailableError, TpuctlError
 
 _STATUS_SECONDS = 15  # it asks Google, whose calls have a quota
@@ -65,6 +68,33 @@ def readings(deployment: Deployment, interval: float) -> Iterator[Reading]:
                     summary.detail = error.message
     finally:
         vm.close()
+
+
+def service_readings(deployment: Deployment, interval: float) -> Iterator[Summary]:
+    """Like `readings`, for a service. Between two looks at Google, only its controller is asked."""
+    with contextlib.closing(Vm(deployment, 0, timeout=10)) as vm:
+        summary = status(deployment)
+        while True:
+            asked = deployment.clock.monotonic()
+            yield summary
+            if summary.state == "deleted":
+                return
+            deployment.clock.sleep(interval)
+            with contextlib.suppress(TpuctlError):
+                while summary.service and deployment.clock.monotonic() - asked < _STATUS_SECONDS:
+                    deployment.require_wanted()
+                    if not (report := Controller(deployment, vm).report()):
+                        break
+                    seen = service_state.judge(report, working=False)
+                    summary = replace(summary, state=seen.state, detail=seen.detail, diagnosis=None)
+                    add_service(summary, deployment, report)
+                    yield summary
+                    deployment.clock.sleep(interval)
+            try:
+                deployment.reload()
+                summary = status(deployment)
+            except CloudUnavailableError as error:
+                summary = replace(summary, state="unknown", detail=error.message)
 
 
 def _gauges(vm: Vm, with_hbm: bool) -> Gauges:

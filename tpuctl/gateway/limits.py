@@ -1,12 +1,4 @@
-"""The limits on a client on another machine. docs/models.md states these."""
-
-import asyncio
-import math
-import time
-
-from aiohttp import web
-
-from .replies import reset
+"""The limits on a client on another machine, also of a service. docs/models.md states these."""
 
 HEADER_BYTES = 8190
 HEADERS = 64
@@ -16,37 +8,3 @@ HEAD_SECONDS = 10
 BODY_SECONDS = 30
 READ_SECONDS = 60
 IDLE_SECONDS = 75
-
-
-class Deadlines:
-    """Closes connections that are too slow. One timer serves all, since one for each token costs too much."""
-
-    def __init__(self) -> None:
-        self._due: dict[web.RequestHandler, float] = {}
-
-    def admit(self, connection: web.RequestHandler) -> web.RequestHandler:
-        if len(self._due) >= CONNECTIONS:  # so that clients with no key cannot use up the connections
-            waiting = min(self._due, key=self._due.__getitem__)
-            if self._due[waiting] < math.inf:
-                self._cut(waiting)
-        self._due[connection] = time.monotonic() + HEAD_SECONDS
-        return connection
-
-    def allow(self, connection: web.RequestHandler, seconds: float) -> None:
-        self._due[connection] = time.monotonic() + seconds
-
-    def cut_all(self) -> None:
-        for connection in list(self._due):
-            self._cut(connection)
-
-    async def enforce(self) -> None:
-        while True:
-            await asyncio.sleep(0.5)
-            now = time.monotonic()
-            for connection, due in list(self._due.items()):
-                if due < now:
-                    self._cut(connection)
-
-    def _cut(self, connection: web.RequestHandler) -> None:
-        del self._due[connection]
-        reset(connection.transport)

@@ -51,7 +51,8 @@ class Gateway:
     async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
         router = self._router
         if (request.method, request.path) == ("POST", "/tpuctl/reload"):
-            return web.json_response({"problem": await self._reload(), "running": router.running})
+            counts = {"running": router.running, "requests": self._public.keys.requests}
+            return web.json_response({"problem": await self._reload(), **counts})
         given = request.headers.get("Authorization", "").encode(errors="replace")
         guarded = self._server_key and request.path.startswith("/v1")  # as vLLM has it
         if guarded and not hmac.compare_digest(given, f"Bearer {self._server_key}".encode()):

@@ -2,8 +2,6 @@
 
 import asyncio
 import functools
-import hashlib
-import hmac
 import math
 import ssl
 from pathlib import Path
@@ -12,6 +10,8 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from . import limits
+from .deadlines import Deadlines
+from .keys import Keys
 from .replies import Refusal, no_key
 from .routing import Json, Router, model_in, read_body
 
@@ -22,7 +22,7 @@ _STREAM_QUERY = ("stream", "starting_after")  # the query of a stored response
 class PublicSide:
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._deadlines = limits.Deadlines()
+        self._deadlines = Deadlines()
         self._enforcing = asyncio.ensure_future(self._deadlines.enforce())
         self._http = web.Server(
             self._answer,
@@ -36,12 +36,14 @@ class PublicSide:
         )
         self._listener: asyncio.Server | None = None
         self._listening: object = None
-        self._key_hashes: list[str] = []
+        self.keys = Keys()
+        self._shows_metrics = False  # to a service's controller
         self._server_key: str | None = None
 
     async def configure(self, public: Json | None, server_key: str | None) -> None:
         """Open, move or close the listener. Only closing it ends requests under way. Raises OSError."""
-        self._key_hashes = public["key_hashes"] if public else []
+        self.keys.configure(public)
+        self._shows_metrics = bool(public and public.get("shows_metrics"))
         self._server_key = server_key
         wanted = public and (public["bind"], public["port"], Path(public["tls"]).read_bytes())
         if wanted == self._listening:
@@ -66,33 +68,36 @@ class PublicSide:
         self._listening = wanted
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        if not self._has_a_key(request):
+        if not (key := self.keys.of(request)):
             response = no_key().response
             response.force_close()
             return response
         try:
-            return await self._serve(request)
+            return await self._serve(request, key)
         except Refusal as refusal:
             return refusal.response
         finally:
             self._deadlines.allow(request.protocol, limits.IDLE_SECONDS)
 
-    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _serve(self, request: web.BaseRequest, key: str) -> web.StreamResponse:
         router = self._router
         set_deadline = functools.partial(self._deadlines.allow, request.protocol)
         set_deadline(limits.BODY_SECONDS)
         if (answer := await router.own_answer(request)) is not None:
             return answer
+        if self._shows_metrics and (request.method, request.path) == ("GET", "/metrics"):
+            return await router.metrics()
         headers = {header: request.headers[header] for header in _PASSED_ON if header in request.headers}
         if self._server_key:
             headers["Authorization"] = f"Bearer {self._server_key}"
         if name := await router.holder_of(request, headers):
-            query = urlencode({key: request.query[key] for key in _STREAM_QUERY if key in request.query})
+            query = urlencode({part: request.query[part] for part in _STREAM_QUERY if part in request.query})
             target = f"{request.path}?{query}" if query else request.path
             body = b""
         else:
             target = request.path
             name, body = await self._read_inference(request)
+        self.keys.admit(key)
         set_deadline(math.inf)
         return await router.forward(request, name, target, headers, body, set_deadline, limits.READ_SECONDS)
 
@@ -107,9 +112,3 @@ class PublicSide:
         if request.path not in self._router.models[name]["routes"]:
             raise closed
         return name, body
-
-    def _has_a_key(self, request: web.BaseRequest) -> bool:
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        key = key.strip() if scheme.lower() == "bearer" else request.headers.get("X-Api-Key", "")
-        given = hashlib.sha256(key.encode(errors="replace")).hexdigest()
-        return any(hmac.compare_digest(given, known) for known in self._key_hashes)

@@ -123,7 +123,7 @@ def _vms_files_stay(recipe: Recipe, before: Record, is_from_record: bool) -> boo
 def _digest(source: Path) -> str:
     digest = hashlib.sha256()
     try:
-        for path in _files_in(source):
+        for path in files_in(source):
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, "sha256").hexdigest()
             digest.update(os.fsencode(f"{path.relative_to(source)} {path.stat().st_mode:o} {content}\n"))
@@ -135,7 +135,7 @@ def _digest(source: Path) -> str:
     return digest.hexdigest()
 
 
-def _files_in(source: Path) -> Iterator[Path]:
+def files_in(source: Path) -> Iterator[Path]:
     """Yield the files that an upload sends, and what cannot be read, so that opening it says why."""
     for path, kind in file_tree.walk(source):
         if kind in ("file", "dangling", "unreadable") or (kind == "special" and path == source):

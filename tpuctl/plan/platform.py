@@ -31,3 +31,7 @@ class Platform:
     def public_port(self) -> int:
         """Return the port of `expose` when the user names none."""
         return DEFAULT_PUBLIC_PORT
+
+    def haproxy(self) -> str | None:
+        """Return the HAProxy that a service's controller runs, or None if it installs Debian's."""
+        return None

@@ -59,6 +59,11 @@ FEATURES = (
             "compute.globalOperations.get",
         ),
     ),
+    Feature(
+        "a service's address",
+        "roles/compute.publicIpAdmin",
+        (*_each("compute.addresses", "create get list use delete"), "compute.regionOperations.get"),
+    ),
     Feature("Secret Manager", "roles/secretmanager.secretAccessor", ("secretmanager.versions.access",)),
 )
 

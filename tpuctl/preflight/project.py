@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import ApiDisabledError, Provider, Survey, ZoneBarredError
 from tpuctl.errors import CredentialsError, QuotaError, TpuctlError
-from tpuctl.preflight import network, self_delete
+from tpuctl.preflight import network, self_delete, service_roles
 from tpuctl.preflight.check import Check, Started
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.models import Recipe
@@ -25,7 +25,7 @@ def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
     if not survey:
         return found
     buckets = list(dict.fromkeys(_BUCKET.findall(json.dumps(recipe.to_json()))))[:_MOST_BUCKETS]
-    work = {
+    work: dict[str, Callable[[], Check]] = {
         "zone": functools.partial(_zones, survey, tpu),
         "quota": functools.partial(_quota, survey, tpu),
         **({} if tpu.public_ip else {"nat": functools.partial(network.check_nat, survey, tpu)}),
@@ -38,6 +38,12 @@ def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
         work[f"{self_delete.NAME} permission"] = functools.partial(
             self_delete.check_for_recipe, survey, recipe
         )
+    if recipe.service:
+        work["api of the controller"] = lambda: check_login(
+            provider, str(tpu.project), tpu.zones[0], "compute"
+        )[0][-1]
+        work["roles that you have"] = functools.partial(service_roles.check_user, survey)
+        work["roles of the controller"] = functools.partial(service_roles.check_controller, survey, recipe)
     if tpu.existing:
         del work["zone"], work["quota"]
     started = {

@@ -10,6 +10,7 @@ from tpuctl.recipe.install import Install
 from tpuctl.recipe.secrets import Secret, one_spelling
 from tpuctl.recipe.section import KEEP_LATER_FIELDS, RecipeSection
 from tpuctl.recipe.serve import Server
+from tpuctl.recipe.service import Service
 from tpuctl.recipe.ssh import Ssh
 from tpuctl.recipe.tpu import Tpu
 from tpuctl.recipe.values import Bucket, Duration, Env, Name, VmFolder, as_list
@@ -67,6 +68,26 @@ class Recipe(RecipeSection):
     ssh: Ssh = Field(default_factory=Ssh, description="How the VM is reached.")
     cache: Cache = Field(default_factory=Cache, description="What outlives the TPU.")
     bench: Bench = Field(default_factory=Bench, description="The settings of `tpuctl bench`.")
+    service: Service | None = Field(
+        default=None,
+        exclude_if=lambda service: service is None,
+        description="Replicas behind one URL, looked after by a small VM. Left out, there is one TPU.",
+    )
+
+    @field_validator("service")
+    @classmethod
+    def _check_it_can_be_a_service(cls, service: Service | None, info: ValidationInfo) -> Service | None:
+        fields = info.data
+        if not (service and {"tpu", "serve", "limits", "ssh"} <= fields.keys()):
+            return service
+        if not fields["serve"]:
+            raise ValueError("a service needs a model; add `serve`")
+        if fields["limits"].idle:
+            raise ValueError("`limits.idle` is for one TPU; remove it, and set `replicas: {min: 0, max: N}`")
+        if fields["ssh"].port != 22:
+            raise ValueError("the controller's SSH port is 22; remove `ssh.port`")
+        service.require_it_suits(fields["tpu"])
+        return service
 
     @field_validator("serve")
     @classmethod
@@ -122,6 +143,11 @@ class Recipe(RecipeSection):
     @property
     def secret_names(self) -> list[str]:
         return [secret.name for secret in self.secrets]
+
+    @property
+    def controller_account(self) -> str | None:
+        """The service account of a service's controller, or None for the project's default one."""
+        return (self.service and self.service.controller.service_account) or self.tpu.service_account
 
     def to_json(self) -> dict[str, Any]:
         """Return the form that is stored, with any fields of a later release."""

@@ -52,9 +52,10 @@ def json_schema() -> dict[str, Any]:
         plain["additionalProperties"] = {"type": ["string", "number", "boolean", "null"]}
     for script in sections["Setup"]["properties"].values():
         script["anyOf"].append({"type": "array", "items": {"type": "string"}})
-    for limit in sections["Limits"]["properties"].values():
-        if isinstance(limit["default"], int):
-            limit["default"] = span(limit["default"])
+    for field in [*sections["Limits"]["properties"].values(), *sections["Service"]["properties"].values()]:
+        if field.get("pattern") == _DURATION and isinstance(field["default"], int):
+            field["default"] = span(field["default"])
+    sections["Replicas"].update(type=["object", "integer", "string"], required=[])
     for name, methods in USED_BY.items():
         sections["Install"]["properties"][name]["description"] += f" For {', '.join(methods)}."
     sections["Upload"].update(type=["object", "string"], required=["from"])

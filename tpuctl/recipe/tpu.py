@@ -14,6 +14,7 @@ Capacity = Literal["on-demand", "spot", "flex-start", "reserved"]
 ResourceName = Annotated[
     str, matching(r"[a-z0-9][-a-z0-9_]*", "the name of a TPU or a disk, without its path")
 ]
+ServiceAccount = Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")]
 # All that a TPU which exists already can be said to have.
 _FIELDS_OF_AN_EXISTING_TPU = ("existing", "type", "zones", "project", "api")
 
@@ -69,8 +70,8 @@ class Tpu(RecipeSection):
     )
     project: Project | None = Field(default=None, description="The Google Cloud project. Default: gcloud's.")
     runtime_version: Text | None = Field(default=None, description="The VM's image. Default: by generation.")
-    service_account: Annotated[str, matching(r"\S+@\S+", "a service account's e-mail address")] | None = (
-        Field(None, description="The VM's account. Default: the project's default one.")
+    service_account: ServiceAccount | None = Field(
+        default=None, description="The VM's account. Default: the project's default one."
     )
     network: Text = Field(
         default="default",

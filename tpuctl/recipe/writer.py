@@ -13,6 +13,9 @@ def as_typed(recipe: Recipe) -> dict[str, Any]:
     for name, seconds in typed.get("limits", {}).items():
         if name in Limits.model_fields and isinstance(seconds, int):
             typed["limits"][name] = _duration(seconds)
+    for name in ("scale_down_after", "hold", "lease"):
+        if name in typed.get("service", {}):
+            typed["service"][name] = _duration(typed["service"][name])
     for name, seconds in typed.get("bench", {}).get("targets", {}).items():
         if name in Targets.model_fields:
             typed["bench"]["targets"][name] = f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"

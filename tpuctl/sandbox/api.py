@@ -41,7 +41,7 @@ class Api:
 
     def handle(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
         if path.startswith(VM_PREFIX):
-            return self._handle_call_from_vm(method, path, query)
+            return self._handle_call_from_vm(method, path, query, body)
         if path.startswith(COMPUTE_PREFIX):
             return self._compute.handle(method, path.removeprefix(COMPUTE_PREFIX), query, body)
         if (reply := accounts_api.handle(self.cloud, method, path, body)) is not None:
@@ -75,7 +75,7 @@ class Api:
             raise LostReply
         return reply
 
-    def _handle_call_from_vm(self, method: str, path: str, query: Mapping[str, str]) -> Json:
+    def _handle_call_from_vm(self, method: str, path: str, query: Mapping[str, str], body: Json) -> Json:
         secret, _, asked = path.removeprefix(VM_PREFIX).partition("/")
         matching = (
             q for q in self.cloud.resources if secrets.compare_digest(q.secret.encode(), secret.encode())
@@ -92,12 +92,14 @@ class Api:
             if (answer := answers.get(asked.rstrip("/").rpartition("/")[2])) is None:
                 raise Refusal(404, "Not found.")
             return answer
-        allowed = method in ("GET", "DELETE") and accounts_api.may_delete(self.cloud, queued)
-        if not allowed or self.cloud.faults.strikes("vm-forbidden", queued.zone):
+        allowed = (method in ("GET", "DELETE") or queued.is_plain_vm) and accounts_api.may_delete(
+            self.cloud, queued
+        )
+        if not allowed or (not queued.is_plain_vm and self.cloud.faults.strikes("vm-forbidden", queued.zone)):
             if queued.instance:
                 raise Refusal(403, f"Required 'compute.instances.delete' permission for '{asked}'")
             raise Refusal(403, "Permission 'tpu.nodes.delete' denied on the resource.")
-        return self.handle(method, f"/{asked}", query, {})
+        return self.handle(method, f"/{asked}", query, body)
 
     def _create(self, call: Call) -> Json:
         name = call.query.get("queuedResourceId", "")

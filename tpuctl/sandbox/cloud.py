@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
+from tpuctl.recipe import accelerators
 from tpuctl.sandbox.faults import Faults
 
 Json = dict[str, Any]
@@ -65,6 +66,11 @@ class Queued:
         return spec
 
     @property
+    def is_plain_vm(self) -> bool:
+        """Whether it has no TPU, so that no fault of capacity strikes it."""
+        return bool(self.instance) and not accelerators.lookup(self.spec["node"]["acceleratorType"])
+
+    @property
     def account(self) -> str:
         return str(self.spec["node"].get("serviceAccount", {}).get("email") or DEFAULT_ACCOUNT)
 
@@ -89,6 +95,7 @@ class Cloud:
         self.faults = Faults()
         self.resources: list[Queued] = []
         self.firewalls: dict[str, Json] = {}  # by path
+        self.addresses: dict[str, Json] = {}  # by path
         self.login_keys: dict[str, Json] = {}  # OS Login's, by name
         self.vanished: list[Queued] = []  # instances that failed or were ended
         self.deletions: list[Json] = []  # Google remembers them as operations
@@ -171,7 +178,9 @@ class Cloud:
     def _leave_queue(self, queued: Queued) -> None:
         validity = queued.body.get("queueingPolicy", {}).get("validUntilDuration", "infs")
         cannot_wait = bool(queued.instance) and "queueingPolicy" not in queued.body
-        if self.now() - queued.created > float(validity.removesuffix("s")):
+        if queued.is_plain_vm:
+            self._move(queued, "PROVISIONING")
+        elif self.now() - queued.created > float(validity.removesuffix("s")):
             self._fail(queued, 4, "The request was not fulfilled before its valid-until time.")
         elif self.faults.strikes("no-capacity", queued.zone) or (
             cannot_wait and self.faults.strikes("stockout", queued.zone)
@@ -185,11 +194,11 @@ class Cloud:
     def _leave_provisioning(self, queued: Queued) -> None:
         node = queued.spec["node"]
         is_public = node.get("networkConfig", {}).get("enableExternalIps")
-        if self.faults.strikes("provisioning-fails", queued.zone):
+        if not queued.is_plain_vm and self.faults.strikes("provisioning-fails", queued.zone):
             self._fail(queued, 13, "an internal error has occurred", slowly=True)
         elif is_public and self.faults.strikes("no-addresses", queued.zone):
             self._fail(queued, 8, "You have reached IN_USE_ADDRESSES limit.", slowly=True)
-        elif not self.faults.strikes("slow-provisioning", queued.zone):
+        elif queued.is_plain_vm or not self.faults.strikes("slow-provisioning", queued.zone):
             queued.granted = self.now()
             queued.metadata = dict(node.get("metadata", {}))
             wants_os_login = queued.metadata.get("enable-oslogin", "").lower() == "true"

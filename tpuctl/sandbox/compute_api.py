@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from tpuctl.cloud.compute_wire import as_items, metadata_in
+from tpuctl.recipe import accelerators
 from tpuctl.sandbox import documents, instances
 from tpuctl.sandbox.calls import LostReply, Refusal, refuse_a_public_address, refuse_if_faulty
 from tpuctl.sandbox.cloud import DEFAULT_ACCOUNT, Cloud, Json
@@ -35,6 +36,8 @@ class ComputeApi:
         refuse_if_faulty(faults, zone, "Compute Engine API", "compute-disabled")
         if collection == "firewalls":
             reply = self._firewalls(method, project, name, body)
+        elif collection == "addresses":
+            reply = self._addresses(method, project, scope, name, body)
         elif collection == "instances" and name:
             reply = self._instance(method, project, zone, name, verb, body)
         elif collection == "instances" and method == "POST":
@@ -85,7 +88,8 @@ class ComputeApi:
             request = instances.as_request(body, zone)
             if body["networkInterfaces"][0].get("accessConfigs"):
                 refuse_a_public_address(cloud.faults, zone, 412)
-            if cloud.faults.strikes("quota", zone):
+            is_tpu = accelerators.lookup(request["tpu"]["nodeSpec"][0]["node"]["acceleratorType"])
+            if is_tpu and cloud.faults.strikes("quota", zone):
                 raise Refusal(403, "Quota 'TPUS_PER_TPU_FAMILY' exceeded. Limit: 0.0 in region.")
             queued = cloud.add(project, zone, body["name"], request, request_id)
             queued.instance = body
@@ -166,6 +170,32 @@ class ComputeApi:
         return self._operation(
             f"projects/{project}/global", path, lambda: {} if next(polls) else None, _KINDS[method]
         )
+
+    def _addresses(self, method: str, project: str, scope: str, name: str | None, body: Json) -> Json:
+        held = self._cloud.addresses
+        if scope == "aggregated":
+            items: Json = {"global": {"warning": {"code": "NO_RESULTS_ON_PAGE"}}}
+            for key in (key for key in held if key.startswith(f"projects/{project}/")):
+                items.setdefault("/".join(key.split("/")[2:4]), {}).setdefault("addresses", []).append(
+                    held[key]
+                )
+            return {"items": items}
+        place = f"projects/{project}/{scope}"
+        path = f"{place}/addresses/{name or body.get('name')}"
+        if method == "POST" and self._cloud.faults.strikes("address-forbidden", ""):
+            raise Refusal(403, f"Required 'compute.addresses.create' permission for '{path}'")
+        if method == "POST" and path in held:
+            raise Refusal(409, f"The resource '{path}' already exists")
+        if method != "POST" and path not in held:
+            raise Refusal(404, f"The resource '{path}' was not found")
+        if method == "GET":
+            return held[path]
+        if method == "DELETE":
+            del held[path]
+        else:
+            held[path] = {**body, "region": f"{LINK}/{place}", "selfLink": f"{LINK}/{path}"}
+        polls = itertools.count()
+        return self._operation(place, path, lambda: {} if next(polls) else None, _KINDS[method])
 
     def _operation(self, scope: str, target: str, outcome: Callable[[], Json | None], kind: str) -> Json:
         name = f"operation-{secrets.token_hex(8)}"

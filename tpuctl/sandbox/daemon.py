@@ -38,6 +38,7 @@ class Daemon:
         # After a restart of the user's machine, its TPUs are there again as if they had rebooted.
         self._cloud.resources = [Queued(**queued) for queued in self._saved.get("resources", [])]
         self._cloud.firewalls = dict(self._saved.get("firewalls", {}))
+        self._cloud.addresses = dict(self._saved.get("addresses", {}))
         self._cloud.login_keys = dict(self._saved.get("login_keys", {}))
         self._cloud.vanished = [Queued(**queued) for queued in self._saved.get("vanished", [])]
         self._cloud.deletions = list(self._saved.get("deletions", []))
@@ -75,6 +76,7 @@ class Daemon:
                 self._machines.destroy(queued)
             self._cloud.resources.clear()
             self._cloud.firewalls.clear()
+            self._cloud.addresses.clear()
         elif action == "fault":
             faults.active.append(Fault(**body))
         elif action == "clear":
@@ -93,8 +95,12 @@ class Daemon:
         return {
             "ending": self._ending,
             "firewalls": list(self._cloud.firewalls.values()),
+            "addresses": list(self._cloud.addresses.values()),
             "faults": [asdict(fault) for fault in faults.active],
-            "resources": [{"id": q.id, "zone": q.zone, "state": q.state} for q in self._cloud.resources],
+            "resources": [
+                {"id": q.id, "zone": q.zone, "state": q.state, "labels": q.spec["node"].get("labels", {})}
+                for q in self._cloud.resources
+            ],
         }
 
     def _apply_event(self, action: str, resource_ids: list[str]) -> None:
@@ -103,6 +109,8 @@ class Daemon:
                 self._cloud.suspend(queued, "SERVICE")
             elif action == "reboot":
                 self._cloud.reboot(queued)
+            elif action == "freeze":
+                self._machines.freeze(queued)
             elif action == "lose-host":
                 self._machines.lose_last_host(queued)
             else:
@@ -112,6 +120,7 @@ class Daemon:
         current = {
             "resources": [asdict(queued) for queued in self._cloud.resources],
             "firewalls": dict(self._cloud.firewalls),
+            "addresses": dict(self._cloud.addresses),
             "login_keys": dict(self._cloud.login_keys),
             "vanished": [asdict(queued) for queued in self._cloud.vanished[-10:]],
             "deletions": self._cloud.deletions[-100:],

@@ -17,6 +17,7 @@ FAULTS = {
     "api-disabled": "the TPU API is off in the project",
     "compute-disabled": "the Compute Engine API is off in the project",
     "firewall-forbidden": "calls about firewall rules are answered with 403",
+    "address-forbidden": "addresses may not be reserved",
     "forbidden": "calls are answered with 403",
     "vm-forbidden": "the VM's service account may not delete its TPU",
     "unreachable": "the zone is missing from listings",
@@ -34,7 +35,8 @@ FAULTS = {
 EVENTS = {
     "preempt": "Google takes the TPU back",
     "reboot": "the VM restarts",
-    "lose-host": "the processes of a slice's last host end",
+    "lose-host": "the processes of a slice's last host end, or those of a service's controller",
+    "freeze": "the VM hangs, and its connections stay open",
     "drop-ssh": "the VM's SSH connections are cut",
 }
 

@@ -26,9 +26,14 @@ def as_request(instance: Json, zone: str) -> Json:
     scheduling = instance.get("scheduling", {})
     if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", instance.get("name", "")):
         raise Refusal(400, "Invalid value for field 'resource.name'.")
-    if machine not in offered_in(zone):
+    is_plain = bool(re.match(r"(e2|n1|n2d?|t2d|c2d?)-", machine))
+    if not is_plain and machine not in offered_in(zone):
         raise Refusal(400, f"Machine type with name '{machine}' does not exist in zone '{zone}'.")
-    if scheduling.get("onHostMaintenance") != "TERMINATE":
+    if machine.startswith("e2-") and scheduling.get("onHostMaintenance") == "TERMINATE":
+        raise Refusal(
+            400, "e2 instances do not support onHostMaintenance=TERMINATE unless they are preemptible."
+        )
+    if not is_plain and scheduling.get("onHostMaintenance") != "TERMINATE":
         raise Refusal(400, "Instances with accelerators do not support live migration.")
     threads = instance.get("advancedMachineFeatures", {}).get("threadsPerCore")
     if machine == "ct6e-standard-8t" and threads != 1:
@@ -37,7 +42,7 @@ def as_request(instance: Json, zone: str) -> Json:
     node = {
         "serviceAccount": {} if email == "default" else {"email": email},
         "networkConfig": {"enableExternalIps": bool(instance["networkInterfaces"][0].get("accessConfigs"))},
-        "acceleratorType": offered_in(zone)[machine],
+        "acceleratorType": machine if is_plain else offered_in(zone)[machine],
         "labels": instance.get("labels", {}),
         "tags": instance.get("tags", {}).get("items", []),
         "metadata": metadata_in(instance.get("metadata", {})),
@@ -65,6 +70,9 @@ def document(queued: Queued) -> Json:
         status = "PENDING" if "queueingPolicy" in queued.body else "PROVISIONING"
     asked = queued.instance["networkInterfaces"][0]
     addresses = [{**config, "natIP": "127.0.0.1"} for config in asked.get("accessConfigs", [])]
+    subnet = (
+        f"{LINK}/projects/{queued.project}/regions/{accelerators.region_of(queued.zone)}/subnetworks/default"
+    )
     ports = {SSH_PORTS_KEY: str(queued.ssh_ports[0])} if queued.ssh_ports else {}
     return {
         **{key: value for key, value in queued.instance.items() if key != "params"},
@@ -75,7 +83,9 @@ def document(queued: Queued) -> Json:
         "status": status,
         "creationTimestamp": timestamp(queued.created),
         **({"lastStartTimestamp": timestamp(queued.granted)} if queued.granted else {}),
-        "networkInterfaces": [{**asked, "networkIP": "127.0.0.1", "accessConfigs": addresses}],
+        "networkInterfaces": [
+            {"subnetwork": subnet, **asked, "networkIP": "127.0.0.1", "accessConfigs": addresses}
+        ],
         "metadata": {"fingerprint": fingerprint(queued), "items": as_items({**queued.metadata, **ports})},
     }
 

@@ -13,7 +13,7 @@ import asyncssh
 from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.sandbox.cloud import Queued
 from tpuctl.sandbox.sessions import HomeSftp, run_session
-from tpuctl.sandbox.vm import VmFolder, end_processes
+from tpuctl.sandbox.vm import VmFolder, end_processes, freeze
 
 T = TypeVar("T")
 
@@ -69,6 +69,7 @@ class LocalMachines:
             ports.append(self._call(self._listen(queued, vm, key, earlier[worker : worker + 1])))
             if script := queued.metadata.get("startup-script"):
                 vm.run_startup_script(script)
+            vm.start_units()
         queued.ssh_ports = ports
         queued.host_keys = keys
 
@@ -82,6 +83,10 @@ class LocalMachines:
     def lose_last_host(self, queued: Queued) -> None:
         """End the last host's processes, as in a reboot of that host alone."""
         end_processes(self._vms(queued)[-1:])
+
+    def freeze(self, queued: Queued) -> None:
+        self._call(self._disconnect(queued, stop_listening=True))
+        freeze(self._vms(queued))
 
     def destroy(self, queued: Queued) -> None:
         self.halt(queued)

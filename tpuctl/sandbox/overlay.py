@@ -37,6 +37,8 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
     if recipe.serve and hosts_of(recipe.tpu.type) > 1:
         skipped = "Ray: skipped. On Linux, `pip install ray` gives a real one"
         swaps.append("Ray: real, on loopback" if _has_ray() else skipped)
+    if recipe.service:
+        swaps.append("controller: the same, with this machine's HAProxy, and a stand-in for systemd")
     held_back = {
         "install.setup": install.setup.host or install.setup.runtime,
         "install.files": install.files,

@@ -1,5 +1,9 @@
 """What the sandbox does differently from Google Cloud, beside having its own endpoint and credentials."""
 
+import os
+import shutil
+
+from tpuctl.errors import UsageError
 from tpuctl.plan.platform import Platform
 from tpuctl.recipe.models import Recipe
 from tpuctl.sandbox import overlay
@@ -23,6 +27,8 @@ class SandboxPlatform(Platform):
 
     def adapt(self, recipe: Recipe, before: Record | None, run_setup: bool) -> tuple[Recipe, str]:
         require_extra()
+        if recipe.service:
+            self.haproxy()
         swapped, swaps = overlay.overlay(recipe, before, run_setup)
         return swapped, "\n  ".join(["This is the sandbox: no Google Cloud, no TPU and no cost.", *swaps])
 
@@ -31,3 +37,11 @@ class SandboxPlatform(Platform):
 
     def public_port(self) -> int:
         return overlay.free_port()
+
+    def haproxy(self) -> str:
+        if found := shutil.which("haproxy", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])):
+            return os.path.abspath(found)
+        raise UsageError(
+            "A service in the sandbox runs the real HAProxy, and there is none on the PATH.",
+            "Install version 2.6 or later: `sudo apt-get install haproxy`, or `brew install haproxy`.",
+        )

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import psutil
 
+from tpuctl.agent.controller import ROOT_VARIABLE
 from tpuctl.agent.limits import HOME_VARIABLE
 from tpuctl.agent.machine import UNPRIVILEGED
+from tpuctl.sandbox import systemd
 
 _MARK = "TPUCTL_SANDBOX_VM"  # inherited by all that the VM starts, however it detaches
 _PASSED_ON = (
@@ -58,6 +60,8 @@ class VmFolder:
             f'exec {python} -P -m tpuctl.sandbox.model_server "$@"',
             "tpu-server": f'exec {python} -P -m tpuctl.sandbox.tpu_server "$@"',
             "ray": f'ln -sfn "$TMPDIR" "$RAY_TMPDIR"\nexec {python} -P -m tpuctl.sandbox.ray_command "$@"',
+            "systemctl": f'exec {python} -P -m tpuctl.sandbox.systemd systemctl "$@"',
+            "journalctl": f'exec {python} -P -m tpuctl.sandbox.systemd journalctl "$@"',
             "sudo": 'echo "sudo: the sandbox is your own machine, and has no sudo" >&2; exit 1',
         }
         for name, script in programs.items():
@@ -70,6 +74,7 @@ class VmFolder:
             **OFF_GOOGLE_CLOUD,
             **self._cloud,
             HOME_VARIABLE: str(self.folder / "watchdog"),
+            ROOT_VARIABLE: str(self.folder / "root"),
             _MARK: str(self.folder),
             UNPRIVILEGED: "1",
             "HOME": str(self.home),
@@ -91,10 +96,28 @@ class VmFolder:
                 ["sh", "startup.sh"], cwd=self.folder, env=self.environment("root"), stdout=log, stderr=log
             )
 
+    def start_units(self) -> None:
+        if systemd.has_units(self.folder / "root"):
+            subprocess.Popen(
+                [sys.executable, "-P", "-m", systemd.__name__, "boot"], env=self.environment("root")
+            )
+
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._short_tmp.unlink()
+
+
+def freeze(vms: Sequence[VmFolder]) -> None:
+    """Stop the VMs' processes without ending them, so that their connections stay open and silent."""
+    for process in _marked(vms):
+        with contextlib.suppress(psutil.Error):
+            process.suspend()
+
+
+def _marked(vms: Sequence[VmFolder]) -> list[psutil.Process]:
+    folders = {str(vm.folder) for vm in vms}
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) in folders]
 
 
 def end_processes(vms: Sequence[VmFolder]) -> None:
@@ -102,12 +125,8 @@ def end_processes(vms: Sequence[VmFolder]) -> None:
 
     Children of Ray's processes go too: its workers set their title, and so lose their environment.
     """
-    folders = {str(vm.folder) for vm in vms}
     for _ in range(100):  # one may start another while it is being ended
-        marked = [
-            p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(_MARK) in folders
-        ]
-        if not marked:
+        if not (marked := _marked(vms)):
             return
         for process in [p for p in marked if p.info["environ"].get("RAY_ADDRESS")]:
             with contextlib.suppress(psutil.Error):

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +38,21 @@ class Answer:
     reply: Json
     process: RemoteProcess  # still streaming, for `logs` and `tunnel`
     streamed: bytes  # what has come after the reply so far
+
+    def lines(self) -> Iterator[str]:
+        """Yield what is streamed, line by line, until it ends."""
+        self.process.drain_errors(lambda _: None)
+        pending = self.streamed
+        try:
+            while True:
+                *lines, pending = pending.split(b"\n")
+                yield from (line.decode(errors="replace") for line in lines)
+                if not (data := self.process.read()):
+                    break
+                pending += data
+            self.process.wait()
+        finally:
+            self.process.close()
 
 
 @functools.cache

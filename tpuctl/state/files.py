@@ -6,11 +6,12 @@ import tempfile
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash or on a full disk, the file is whole: the old one or the new one. Mode 0600."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """After a crash or on a full disk, the file is whole: the old one or the new one."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -1,5 +1,6 @@
 """What is stored about a deployment. The cloud is the truth; this is a cache of it, plus intent."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, cast
@@ -16,6 +17,7 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.ssh import Via
 
 FORMAT = 1
+DEFAULT_KEY = "default"  # the name of the key that `expose` makes
 State = Literal[
     "queued", "provisioning", "starting", "ready", "stopped",
     "failed", "preempted", "deleting", "deleted", "unknown",
@@ -74,6 +76,7 @@ class Attempt(Stored):
     ready_at: datetime | None = None
     end: End | None = None
     was_left: bool = False  # a borrowed one has nothing of ours any more, but perhaps the key
+    is_replica: bool = Field(default=False, exclude_if=lambda is_so: not is_so)  # of a service being deleted
 
     @property
     def ref(self) -> Ref:
@@ -117,6 +120,30 @@ class RuleRecord(Stored):
     unanswered_since: datetime | None = None  # of a create with no known outcome
 
 
+class AddressRecord(Stored):
+    """A reserved address. It is on disk before the request that reserves it is sent."""
+
+    region: str
+    name: str
+    value: str
+    unanswered_since: datetime | None = None
+
+
+class ServiceParts(Stored):
+    """What a service has in the cloud beside its controller, which is the deployment's VM."""
+
+    address: AddressRecord | None = None
+    replica_rule: RuleRecord | None = None  # lets the controller reach the replicas
+    may_have_replicas: bool = False  # the controller records them, and their labels name the service
+
+
+class ReplicaOf(Stored):
+    id: str
+    name: str
+    revision: int
+    fingerprint: str  # of the revision, which a new controller may number differently
+
+
 class ImportedKey(Stored):
     """The deployment's key in an OS Login profile."""
 
@@ -125,16 +152,37 @@ class ImportedKey(Stored):
     expires_at: datetime
 
 
+class NamedKey(Stored):
+    name: str
+    hash: str
+    rate: int | None = None  # requests a minute
+    created_at: datetime | None = None
+
+
 class Exposure(Stored):
     """How other machines are served. It holds nothing secret."""
 
-    allow: list[str]
+    allow: list[str]  # empty for a service that has keys, and is not exposed
     port: int
     key_hashes: list[str]
+    keys: list[NamedKey] = Field(default=[], exclude_if=lambda keys: not keys)  # those of `keys add`
     certificate: str | None = None  # a generated one, as PEM
     own_files: list[str] = []  # or the paths of the user's certificate and its key
     address: str = ""  # of the VM
     bind: str = ""
+    shows_metrics: bool = Field(
+        default=False, exclude_if=lambda is_so: not is_so
+    )  # a replica, to its controller
+
+    @property
+    def all_keys(self) -> list[NamedKey]:
+        """Every key that is in force, with that of `expose` under its name."""
+        named = {key.hash: key for key in self.keys}
+        return [named.get(one) or NamedKey(name=DEFAULT_KEY, hash=one) for one in self.key_hashes]
+
+    def with_keys(self, keys: list[NamedKey]) -> "Exposure":
+        named = [key for key in keys if key.name != DEFAULT_KEY]
+        return self.model_copy(update={"key_hashes": [key.hash for key in keys], "keys": named})
 
 
 class Pin(Stored):
@@ -157,6 +205,8 @@ class Incident(Stored):
     at: datetime
     kind: str
     reason: Prose
+    resource: str | None = Field(default=None, exclude_if=lambda name: name is None)  # a service's replica
+    by: str | None = Field(default=None, exclude_if=lambda account: account is None)
 
 
 class DeadlineChange(Stored):
@@ -232,6 +282,8 @@ class Record(Stored):
     last_error: Prose | None = None  # of a background process
     attached: bool = False  # another machine made it
     partial: bool = False  # only leftovers, requests or a rule, of a deployment that may run elsewhere
+    service: ServiceParts | None = Field(default=None, exclude_if=lambda parts: parts is None)
+    replica_of: ReplicaOf | None = Field(default=None, exclude_if=lambda service: service is None)
 
     @property
     def target(self) -> Target:
@@ -294,13 +346,19 @@ class Record(Stored):
         return str(self.effective_json["tpu"].get("network") or "default")
 
     @property
+    def network_parts(self) -> tuple[str, str]:
+        """The network's project, which with Shared VPC is another, and its name."""
+        shared = re.search(r"projects/([^/]+)/", self.network)
+        return shared[1] if shared else self.project, self.network.rpartition("/")[2]
+
+    @property
     def recreates_on_preemption(self) -> bool:
         """Whether this machine replaces a preempted TPU: by the recipe, or to retry a job."""
         return self.recipe_recreates or bool(self.retrying_jobs)
 
     @property
     def recipe_recreates(self) -> bool:
-        return bool(self.effective_json["tpu"].get("on_preempt") == "recreate")
+        return not self.service and self.effective_json["tpu"].get("on_preempt") == "recreate"
 
     @property
     def lifetime(self) -> int | None:
@@ -370,6 +428,13 @@ class Record(Stored):
         return [attempt for attempt in self.resources if attempt.outcome != "gone"]
 
     @property
+    def has_anything_left(self) -> bool:
+        """Whether something of it may be in the cloud."""
+        parts = self.service
+        of_a_service = parts and (parts.address or parts.replica_rule or parts.may_have_replicas)
+        return bool(self.open_attempts or self.rule or of_a_service)
+
+    @property
     def wanted(self) -> list[Attempt]:
         """The open attempts that are still wanted: one, or several in a race."""
         return [attempt for attempt in self.open_attempts if not attempt.withdrawn]
@@ -387,8 +452,8 @@ class Record(Stored):
 
     @property
     def zone(self) -> str | None:
-        attempt = self.current or (self.resources[-1] if self.resources else None)
-        return attempt.zone if attempt else None
+        own = [attempt for attempt in (*self.resources, self.current) if attempt and not attempt.is_replica]
+        return own[-1].zone if own else None
 
     def identity(self) -> dict[str, Any]:
         """Return the keys by which a JSON document names the deployment."""

@@ -8,12 +8,13 @@ from datetime import datetime
 from typing import Any, Literal
 
 from tpuctl.agent.limits import deadline_in, settings_in
-from tpuctl.cloud.provider import Node, Resource, ResourceState
+from tpuctl.cloud.provider import Node, Resource, ResourceState, Rule
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe.models import Recipe
 from tpuctl.state import deadlines
 from tpuctl.state.record import (
     APPLIED_FIELDS,
+    AddressRecord,
     Attempt,
     Condition,
     DeadlineChange,
@@ -29,12 +30,14 @@ from tpuctl.state.record import (
     RuleRecord,
     Search,
     ServerRecord,
+    ServiceParts,
     State,
     Withdrawal,
     name_of,
 )
 
 _INCIDENTS_KEPT = 200
+_DECISIONS_KEPT = 1000  # more than a controller keeps, or one that was dropped would come back as new
 _FREE_TPU_FIELDS = ("race", "on_preempt", "zones", "capacity")  # they can change on a TPU that exists
 
 # The deployment as a whole
@@ -77,7 +80,7 @@ def note_may_live_on(record: Record, why: str | None, leaves_the_rule: bool) -> 
 
 def end_deletion(record: Record, now: datetime) -> None:
     """Mark the deployment as deleted, if nothing of it is left in the cloud."""
-    if not (record.open_attempts or record.rule):
+    if not record.has_anything_left:
         record.state = "deleted"
         record.deleted_at = record.deleted_at or now
 
@@ -89,7 +92,7 @@ def note_error(record: Record, message: str) -> None:
 def note_incidents(record: Record, incidents: Sequence[Incident]) -> None:
     known = {incident.key for incident in record.incidents}
     new = [incident for incident in incidents if incident.key not in known]
-    record.incidents = [*record.incidents, *new][-_INCIDENTS_KEPT:]
+    record.incidents = [*record.incidents, *new][-(_DECISIONS_KEPT if record.service else _INCIDENTS_KEPT) :]
 
 
 def note_use(record: Record, at: datetime) -> None:
@@ -572,3 +575,61 @@ def set_rule(record: Record, rule: RuleRecord | None) -> None:
     """Store the firewall rule. One that is yet to be created is left out once the deletion has begun."""
     if record.intent == "up" or not (rule and rule.unanswered_since):
         record.rule = rule
+
+
+# A service
+
+
+def set_replica_rule(record: Record, rule: RuleRecord | None) -> None:
+    """Like `set_rule`, for the rule between the controller and the replicas."""
+    if record.intent == "up" or not (rule and rule.unanswered_since):
+        _parts(record).replica_rule = rule
+
+
+def note_rule(record: Record, rule: Rule) -> None:
+    """Store a rule that exists, as the one of the two that it is."""
+    (set_replica_rule if rule.source_tag else set_rule)(
+        record, RuleRecord(project=rule.project, name=rule.name)
+    )
+
+
+def set_address(record: Record, address: AddressRecord | None) -> None:
+    if record.intent == "up" or not (address and address.unanswered_since):
+        _parts(record).address = address
+
+
+def set_may_have_replicas(record: Record, may_have: bool) -> None:
+    _parts(record).may_have_replicas = may_have
+
+
+def add_replicas(record: Record, attempts: Sequence[Attempt]) -> None:
+    """Record the requests of a service's replicas, so that they are deleted with it."""
+    add_found(record, [one.model_copy(update={"is_replica": True, "withdrawn": "lost"}) for one in attempts])
+
+
+def leave_service_parts(record: Record) -> None:
+    """Forget the parts of a service that lives on under another machine's controller."""
+    record.service = ServiceParts()
+    record.rule = None
+
+
+def take_service_recipe(record: Record, applied: Mapping[str, Any]) -> None:
+    """Take over the recipe that the controller serves, which any machine may have changed."""
+    theirs = record.with_applied(applied)
+    for field in ("requested_json", "effective_json"):
+        recipe = getattr(theirs, field)
+        merged = {**_with_own_parts(recipe, getattr(record, field)), "tpu": recipe["tpu"]}
+        merged["service"] = {**recipe["service"], "expose": getattr(record, field)["service"]["expose"]}
+        setattr(record, field, merged)
+    record.uploaded_elsewhere |= theirs.upload_digests != record.upload_digests
+    for field in ("pins", "model_facts", "upload_digests"):
+        setattr(record, field, getattr(theirs, field))
+    record.accelerator = record.effective_json["tpu"]["type"]
+    record.servers = [
+        ServerRecord(task="", name=name, port=port) for name, port in record.model_ports.items()
+    ]
+
+
+def _parts(record: Record) -> ServiceParts:
+    record.service = record.service or ServiceParts()
+    return record.service

@@ -15,7 +15,7 @@ from tpuctl.cloud.provider import Provider, Resource, ResourceState
 from tpuctl.cloud.tpu_wire import preempted
 from tpuctl.deployment.core import endings, labels
 from tpuctl.deployment.core.context import Context
-from tpuctl.errors import BusyError, CloudError, StateError, TpuctlError
+from tpuctl.errors import BusyError, CloudError, StateError, TpuctlError, UsageError
 from tpuctl.events import Event, Kind, Step, step
 from tpuctl.plan.platform import Platform
 from tpuctl.state import transitions
@@ -129,6 +129,11 @@ class Deployment:
             done = "has been" if record.state == "deleted" else "is being"
             anew = f"`tpuctl up {record.id}` starts it anew." if record.has_recipe else None
             raise CloudError(f"{record.name} {done} deleted.", anew)
+
+    def require_one_tpu(self, what: str, instead: str) -> None:
+        """Raise if this is a service, whose own VM has no TPU."""
+        if self.record.service:
+            raise UsageError(f"{self.record.name} is a service, and {what} is for one TPU.", instead)
 
     def refresh(self, attempt: Attempt | None = None) -> Resource | None:
         """Fetch an attempt, or the current one, and record its state, hosts, deadline and end."""

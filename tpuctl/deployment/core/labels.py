@@ -3,9 +3,10 @@
 import hashlib
 import re
 import secrets
+from collections.abc import Mapping
 
-from tpuctl.cloud.provider import Resource, Rule
-from tpuctl.state.record import Record
+from tpuctl.cloud.provider import Address, Resource, Rule
+from tpuctl.state.record import Record, ReplicaOf
 
 FORMAT = "tpuctl-format"
 ID = "tpuctl-id"
@@ -14,6 +15,9 @@ OWNER = "tpuctl-owner"
 PROJECT = "tpuctl-project"  # of a firewall rule, which may be in another
 KEYS = "tpuctl-keys"  # of a firewall rule: it changes with the API key
 PREEMPTED = "tpuctl-preempted"  # of a replacement: the numbers of the latest TPUs that were preempted
+SERVICE = "tpuctl-service"  # its id, on all that belongs to a service
+SERVICE_NAME = "tpuctl-service-name"  # on a replica
+REVISION = "tpuctl-revision"  # on a replica: the number, a hyphen and the fingerprint
 _FORMAT_VERSION = "1"
 
 
@@ -22,7 +26,26 @@ def owner_of(account: str) -> str:
 
 
 def labels_for(record: Record) -> dict[str, str]:
-    return {FORMAT: _FORMAT_VERSION, ID: record.id, NAME: record.name, OWNER: record.owner}
+    found = {FORMAT: _FORMAT_VERSION, ID: record.id, NAME: record.name, OWNER: record.owner}
+    if record.service:
+        found[SERVICE] = record.id
+    if service := record.replica_of:
+        revision = f"{service.revision}-{service.fingerprint}"
+        found |= {SERVICE: service.id, SERVICE_NAME: service.name, REVISION: revision}
+    return found
+
+
+def replica_of(held: Mapping[str, str]) -> ReplicaOf | None:
+    """Return the service that these labels make their resource a replica of."""
+    number, _, fingerprint = held.get(REVISION, "").partition("-")
+    if not (number.isdecimal() and re.fullmatch("[0-9a-f]+", held.get(SERVICE, "")) and SERVICE_NAME in held):
+        return None
+    return ReplicaOf(id=held[SERVICE], name=held[SERVICE_NAME], revision=int(number), fingerprint=fingerprint)
+
+
+def is_replica_of(resource: Resource, service_id: str) -> bool:
+    service = replica_of(resource.labels) if is_ours(resource) else None
+    return bool(service and service.id == service_id)
 
 
 def of_a_replacement(record: Record) -> dict[str, str]:
@@ -40,7 +63,7 @@ def _number(resource_id: str) -> str:
     return resource_id.rpartition("-")[2]
 
 
-def is_ours(resource: Resource | Rule) -> bool:
+def is_ours(resource: Resource | Rule | Address) -> bool:
     """Whether a tpuctl made it, with labels that this release understands."""
     held = resource.labels
     well_formed = re.fullmatch("[0-9a-f]+", held.get(ID, "")) and NAME in held and OWNER in held
@@ -49,6 +72,11 @@ def is_ours(resource: Resource | Rule) -> bool:
 
 def network_tag(record: Record) -> str:
     return f"tpuctl-{record.id}"
+
+
+def replica_tag(service_id: str) -> str:
+    """Return the network tag of a service's replicas, which is also the name of their firewall rule."""
+    return f"tpuctl-{service_id}-replicas"
 
 
 def next_resource_id(record: Record) -> str:

@@ -26,6 +26,8 @@ def is_owed_a_tpu(record: Record, now: datetime) -> bool:
 
 def may_be_replaced_elsewhere(record: Record, now: datetime) -> bool:
     """Whether another machine's guardian may be between two requests, where no listing shows it."""
+    if record.service or record.replica_of:
+        return False
     if (record.has_recipe and not record.recipe_recreates) or record.deadline_has_passed(now):
         return False
     # One that was found by its labels has no request id, and may have been granted before.

@@ -144,6 +144,15 @@ class Agent:
         """Return the last change of exposure, without its key. It is empty on a new VM."""
         return cast(messages.ExposureChange, self._call("exposure"))
 
+    # A service's controller
+
+    def service(self, verb: str, details: Json, timeout: float) -> Json:
+        """Pass a request to the tpuctl on the controller. The reply is empty if none is installed."""
+        return dict(self._call("service", timeout, verb=verb, details=details))
+
+    def service_logs(self, details: Json) -> Answer:
+        return self._transport.stream("service_logs", {"details": details})
+
     # Jobs
 
     def missing_blobs(self, digests: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from tpuctl.agent.messages import StatusReport
 from tpuctl.agent.protocol import TaskState
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import crashes
+from tpuctl.deployment.hosts.controller import Controller
 from tpuctl.deployment.hosts.vm import Vm
 from tpuctl.errors import TpuctlError, UsageError
+from tpuctl.state import transitions
 
 SAVED_LINES = 5000
 FOLDER = "logs"
@@ -73,29 +75,17 @@ def read(vm: Vm, source: LogSource, tail: int | None, follow: bool = False) -> I
     if tail is not None and not follow:  # without starting a process on the VM
         yield from vm.agent.log_tail(source.group, source.name, tail).split("\n")[:-1]
         return
-    answer = vm.agent.logs(source.group, source.name, tail, follow)
-    answer.process.drain_errors(lambda _: None)
-    pending = answer.streamed
-    try:
-        while True:
-            *lines, pending = pending.split(b"\n")
-            yield from (line.decode(errors="replace") for line in lines)
-            if not (data := answer.process.read()):
-                break
-            pending += data
-        answer.process.wait()
-    finally:
-        answer.process.close()
+    yield from vm.agent.logs(source.group, source.name, tail, follow).lines()
 
 
-def of_all_hosts(streams: list[Iterator[str]], follow: bool) -> Iterator[str]:
-    """Yield each line behind its host's number: host after host, or with `follow` as they come."""
+def of_all_hosts(streams: Mapping[str, Iterator[str]], follow: bool) -> Iterator[str]:
+    """Yield each line behind its host's name: host after host, or with `follow` as they come."""
     if not follow:
-        yield from (f"[{worker}] {line}" for worker, stream in enumerate(streams) for line in stream)
+        yield from (f"[{worker}] {line}" for worker, stream in streams.items() for line in stream)
         return
     lines: queue.Queue[str | None] = queue.Queue(1000)
 
-    def copy(worker: int) -> None:
+    def copy(worker: str) -> None:
         try:
             for line in streams[worker]:
                 lines.put(f"[{worker}] {line}")
@@ -103,7 +93,7 @@ def of_all_hosts(streams: list[Iterator[str]], follow: bool) -> Iterator[str]:
             lines.put(f"[{worker}] {error.message}")
         lines.put(None)
 
-    for worker in range(len(streams)):
+    for worker in streams:
         threading.Thread(target=copy, args=(worker,), daemon=True).start()
     for _ in streams:
         yield from iter(lines.get, None)
@@ -123,6 +113,12 @@ def save(deployment: Deployment, seconds: float) -> Path | None:
                 text = masking.masked("".join(f"{line}\n" for line in read(vm, source, SAVED_LINES)))
                 folder.mkdir(exist_ok=True)
                 (folder / f"{source.label if is_only else source.name}.log").write_bytes(text.encode())
+            if deployment.record.service:
+                controller = Controller(deployment, vm)
+                for name, text in controller.saved_logs(seconds).items():
+                    (folder / Path(name).name).write_bytes(masking.masked(text).encode())
+                if report := controller.report(seconds):
+                    deployment.apply(transitions.note_incidents, report.events)
 
     if deployment.record.hosts and deployment.record.hosts[0].host_key:
         fetching = threading.Thread(target=fetch, daemon=True)

@@ -31,7 +31,10 @@ def pull(deployment: Deployment, head: Vm | None = None) -> Json | None:
 def pull_to_change(deployment: Deployment, head: Vm | None = None) -> None:
     """Like `pull`, for a command that starts from that recipe. Raise if it would undo a part of it."""
     applied = pull(deployment, head)
-    record = deployment.record
+    require_the_same_uploads(deployment.record, applied)
+
+
+def require_the_same_uploads(record: Record, applied: Json | None) -> None:
     if applied and _sent_from_here(record.with_applied(applied)) != _sent_from_here(record):
         raise UsageError(
             f"{record.name} last got other `secrets` or `install.files` than this machine's, "

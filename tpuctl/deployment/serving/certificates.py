@@ -16,7 +16,9 @@ from tpuctl.errors import UsageError
 _VALID = timedelta(days=397)
 
 
-def generate(name: str, addresses: Sequence[str], now: datetime) -> tuple[str, str]:
+def generate(
+    name: str, addresses: Sequence[str], now: datetime, valid: timedelta = _VALID
+) -> tuple[str, str]:
     """Return a certificate and its key. It is no authority, so trusting it vouches for this VM alone."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
@@ -25,7 +27,7 @@ def generate(name: str, addresses: Sequence[str], now: datetime) -> tuple[str, s
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(hours=1))
-        .not_valid_after(now + _VALID)
+        .not_valid_after(now + valid)
         .add_extension(x509.SubjectAlternativeName(names), critical=False)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)

@@ -1,23 +1,19 @@
-"""Serving other machines: the gateway's public side first, and only then a hole in the firewall."""
+"""Serving other machines: the door first, and only then a hole in the firewall."""
 
 import contextlib
 import hashlib
-import ipaddress
 import secrets
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tpuctl import advice
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.hosts.vm import Hosts, Vm
+from tpuctl.deployment.hosts.controller import Controller
+from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.serving import firewall, gateway
+from tpuctl.deployment.serving.doors import door_of
 from tpuctl.deployment.tpu.ownership import ownership_of
 from tpuctl.errors import TpuctlError, UsageError
-from tpuctl.recipe.loader import reload
 from tpuctl.state import transitions
-from tpuctl.state.record import Exposure
-
-_MOST_ADDRESSES = 1 << 24  # more public addresses than this are nobody's own
+from tpuctl.state.record import DEFAULT_KEY, Exposure, NamedKey
 
 
 @dataclass(frozen=True)
@@ -30,45 +26,23 @@ class Wanted:
     new_key: bool
 
 
-def read_ranges(typed: Sequence[str], world: bool) -> list[str]:
-    ranges = []
-    for text in (part.strip() for listed in typed for part in listed.split(",")):
-        try:
-            ranges.append(ipaddress.IPv4Network(text))
-        except ValueError as error:
-            hint = "Give an IPv4 address or range, such as 203.0.113.7 or 203.0.113.0/24."
-            raise UsageError(f"--allow {text}: {error}.", hint) from None
-    joined = list(ipaddress.collapse_addresses(ranges))
-    public = [one for one in joined if not (one.is_private and one.prefixlen >= 8)]
-    if sum(one.num_addresses for one in public) > _MOST_ADDRESSES and not world:
-        raise UsageError(
-            f"--allow {', '.join(map(str, public))} opens the port to the world.",
-            "Name your own addresses, or add --allow-world if you mean it.",
-        )
-    return [str(one) for one in joined]
-
-
 def expose(deployment: Deployment, wanted: Wanted) -> str | None:
     """Open the deployment to other machines, and return the API key if it is new.
 
-    After a failure the gateway is as it was.
+    After a failure the door is as it was.
     """
     with deployment.exclusive(), Hosts(deployment) as hosts:
-        record = deployment.record
-        head = hosts.head
-        if not (record.servers and record.ready_at):
-            raise UsageError(f"{record.name} serves no model.", advice.SEE_PROGRESS)
+        door = door_of(deployment, hosts.head)
         ownership_of(deployment).require_network_tag()
-        deployment.require_tpu()
-        gateway.read_exposure(deployment, head)
-        before = deployment.record.exposure
+        held = door.read()
+        before = held if held and held.allow else None
         if not (allow := wanted.allow or (before and before.allow)):
             raise UsageError(
                 "Say who may reach it, with --allow.", "Example: tpuctl expose <id> --allow 203.0.113.0/24"
             )
-        key = f"tpuctl-{secrets.token_urlsafe(32)}" if wanted.new_key or not before else None
+        key = new_key() if wanted.new_key or not before else None
         port = wanted.port or (before.port if before else deployment.platform.public_port())
-        exposure = before or Exposure(allow=allow, port=port, key_hashes=[])
+        exposure = held or Exposure(allow=allow, port=port, key_hashes=[])
         own_files = wanted.own_files or exposure.own_files
         exposure = exposure.model_copy(update={"allow": allow, "port": port, "own_files": own_files})
         tls = None
@@ -76,21 +50,39 @@ def expose(deployment: Deployment, wanted: Wanted) -> str | None:
             exposure, tls = gateway.with_certificate(deployment, exposure)
         # What clients depend on changes last, so that no key is in force that was never shown.
         first = before.model_copy(update={"port": port}) if before else exposure
-        last = exposure.model_copy(update={"key_hashes": [_hashed(key)]} if key else {})
+        last = exposure
+        if key:
+            last = exposure.with_keys([NamedKey(name=DEFAULT_KEY, hash=hashed(key)), *exposure.keys])
         try:
-            with deployment.step("gateway", "Gateway") as line:
-                _apply(deployment, head, first, None if before else tls)
+            with deployment.step("gateway", door.title) as line:
+                door.apply(first, None if before else tls)
                 line.outcome = f"TLS on port {port}"
-            _open_the_firewall(deployment, before, last)
-            _apply(deployment, head, last, tls)
+            open_the_firewall(deployment, before, last)
+            door.apply(last, tls)
         except BaseException:
             with contextlib.suppress(TpuctlError):
-                _apply(deployment, head, before)
+                door.apply(held)
             raise
         return key
 
 
-def _open_the_firewall(deployment: Deployment, before: Exposure | None, wanted: Exposure) -> None:
+def restore(deployment: Deployment, controller: Controller, known: Exposure) -> None:
+    """Give a service's new controller the keys and the exposure that this machine knew of the last one."""
+    try:
+        if not (known.allow and firewall.is_for(deployment, known.key_hashes)):
+            raise UsageError("Another machine may have changed them.")
+        exposure, tls = gateway.with_certificate(deployment, known)
+    except TpuctlError as error:
+        deployment.context.warn(f"The new controller is not exposed, and has no keys. {error.message}")
+        return
+    controller.expose(exposure, tls, before=None)
+    gateway.note_exposure(deployment, exposure)
+    if exposure.certificate:
+        path = gateway.certificate_file(deployment)
+        deployment.context.warn(f"The new controller has the same keys. Clients must trust {path} anew.")
+
+
+def open_the_firewall(deployment: Deployment, before: Exposure | None, wanted: Exposure) -> None:
     try:
         firewall.open_to(deployment, wanted.allow, wanted.port, wanted.key_hashes)
     except TpuctlError as error:
@@ -99,34 +91,37 @@ def _open_the_firewall(deployment: Deployment, before: Exposure | None, wanted: 
         # A leaked key must not outlive a missing permission.
         deployment.context.warn(
             f"The firewall rule could not be checked or told of a new key. {error.message} "
-            "Run this again once it can: until then, "
-            "a TPU that replaces this one may get the old key or none."
+            "Run `tpuctl expose <id>` once it can: until then, "
+            "a VM that replaces this one may get the old key or none."
         )
 
 
 def stop(deployment: Deployment) -> bool:
-    """Close the gateway and delete the rule, each whatever becomes of the other. False if it was closed."""
+    """Close the door and delete the rule, each whatever becomes of the other. False if it was closed."""
     with deployment.exclusive(), Hosts(deployment) as hosts:
+        door = door_of(deployment, hosts.head)
         firewall.look_for_unrecorded(deployment)
-        was_open = bool(deployment.record.exposure or deployment.record.rule)
+        was_open = bool(gateway.public_url(deployment.record) or deployment.record.rule)
         deployment.apply(transitions.set_exposure, None)
         try:
             found = deployment.refresh()
             if found and found.node and not found.is_dead:
-                _apply(deployment, hosts.head, None)
+                held = door.read() if door.keeps_keys_when_closed else None
+                door.apply(closed(deployment, held.keys) if held else None)
         finally:
             firewall.remove(deployment)
         return was_open
 
 
-def _apply(deployment: Deployment, head: Vm, exposure: Exposure | None, tls: str | None = None) -> None:
-    # By the VM's recipe, since another machine may have loaded a model.
-    on_the_vm = head.agent.applied() or deployment.record.applied()
-    gateway.set_exposure(deployment, head, reload(on_the_vm["effective"]).serve, exposure, tls)
-    ours = deployment.record.applied()
-    head.agent.remember({key: ours[key] for key in ("exposure", "rule", "gateway_port")}, merge=True)
+def closed(deployment: Deployment, keys: list[NamedKey]) -> Exposure:
+    """Return the exposure of a service that has these keys, and lets nobody in."""
+    return Exposure(allow=[], port=deployment.platform.public_port(), key_hashes=[]).with_keys(keys)
 
 
-def _hashed(key: str) -> str:
+def new_key() -> str:
+    return f"tpuctl-{secrets.token_urlsafe(32)}"
+
+
+def hashed(key: str) -> str:
     """Return a key's hash. The key is 256 random bits, so a fast hash is as safe as a slow one."""
     return hashlib.sha256(key.encode()).hexdigest()

@@ -1,70 +1,88 @@
-"""A deployment's firewall rule: written down, then created, and gone only once Google says so."""
+"""A deployment's firewall rules: that of `expose`, and in a service that of its replicas."""
 
 import contextlib
-import re
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from datetime import datetime
 
 from tpuctl.agent.protocol import fingerprint
 from tpuctl.cloud.hints import permission_in
 from tpuctl.cloud.provider import (
     ApiDisabledError,
-    DeleteRefusedError,
     NoEndpointError,
     Rule,
     Target,
-    UncertainCreateError,
 )
 from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.tpu import removal
+from tpuctl.deployment.serving import recorded
 from tpuctl.errors import TpuctlError
+from tpuctl.plan.platform import DEFAULT_PUBLIC_PORT
 from tpuctl.state import transitions
 from tpuctl.state.record import Record, RuleRecord
 
-_REMOVAL_SECONDS = 600
 _ROLE = "It needs roles/compute.securityAdmin in project {}."
+
+_Store = Callable[[Record, RuleRecord | None], None]  # the transition that records one of the two rules
 
 
 def open_to(deployment: Deployment, ranges: list[str], port: int, key_hashes: Sequence[str] = ()) -> None:
     record = deployment.record
-    project, network = _network(record)
+    project, network = record.network_parts
     tag = labels.network_tag(record)
     marks = {**labels.labels_for(record), labels.PROJECT: record.project, labels.KEYS: _mark(key_hashes)}
-    rule = Rule(project, tag, network, ranges, port, tag, marks)
-    before = record.rule
-
-    def note(unanswered: bool) -> None:
-        since = deployment.clock.now() if unanswered else None
-        deployment.apply(
-            transitions.set_rule, RuleRecord(project=project, name=rule.name, unanswered_since=since)
-        )
-
-    def before_sending() -> None:
-        note(unanswered=True)
-        deployment.require_wanted()
-
     with deployment.step("firewall", "Firewall") as line:
-        try:
-            deployment.provider.firewall().put(rule, before_sending)
-        except UncertainCreateError:
-            raise
-        except TpuctlError as error:
-            deployment.apply(transitions.set_rule, before)
-            with contextlib.suppress(TpuctlError):  # it may be the wait for the create that was refused
-                if deployment.provider.firewall().get(project, rule.name):
-                    note(unanswered=False)
-            if (permission_in(error.message) or "").startswith("compute."):  # the network's project counts
-                error.hint = _ROLE.format(project)
-            raise
-        note(unanswered=False)
-        line.outcome = f"{rule.name} lets {', '.join(ranges)} reach port {port}"
+        _put(
+            deployment,
+            Rule(project, tag, network, ranges, port, tag, marks),
+            record.rule,
+            transitions.set_rule,
+        )
+        line.outcome = f"{tag} lets {', '.join(ranges)} reach port {port}"
+
+
+def rule_for_replicas(record: Record) -> Rule:
+    """Return the rule that lets a service's controller reach its replicas."""
+    project, network = record.network_parts
+    tag = labels.replica_tag(record.id)
+    marks = {**labels.labels_for(record), labels.PROJECT: record.project}
+    return Rule(project, tag, network, [], DEFAULT_PUBLIC_PORT, tag, marks, labels.network_tag(record))
+
+
+def open_to_the_controller(deployment: Deployment) -> None:
+    record = deployment.record
+    assert record.service
+    with deployment.step("firewall", "Replicas' firewall") as line:
+        line.changed = not record.service.replica_rule
+        _put(deployment, rule_for_replicas(record), record.service.replica_rule, transitions.set_replica_rule)
+        line.outcome = "the controller may reach them"
+
+
+def _put(deployment: Deployment, rule: Rule, before: RuleRecord | None, store: _Store) -> None:
+    firewall = deployment.provider.firewall()
+
+    def note(since: datetime | None) -> None:
+        deployment.apply(store, RuleRecord(project=rule.project, name=rule.name, unanswered_since=since))
+
+    try:
+        recorded.create(
+            deployment,
+            functools.partial(firewall.put, rule),
+            functools.partial(firewall.get, rule.project, rule.name),
+            note,
+            functools.partial(deployment.apply, store, before),
+        )
+    except TpuctlError as error:
+        if (permission_in(error.message) or "").startswith("compute."):  # the network's project counts
+            error.hint = _ROLE.format(rule.project)
+        raise
 
 
 def is_for(deployment: Deployment, key_hashes: Sequence[str]) -> bool:
     """Whether the rule still carries these keys. It outlives a VM, so it shows a change made elsewhere."""
     record = deployment.record
-    found = deployment.provider.firewall().get(_network(record)[0], labels.network_tag(record))
+    found = deployment.provider.firewall().get(record.network_parts[0], labels.network_tag(record))
     return bool(found and found.labels.get(labels.KEYS) == _mark(key_hashes))
 
 
@@ -73,47 +91,52 @@ def _mark(key_hashes: Sequence[str]) -> str:
 
 
 def look_for_unrecorded(deployment: Deployment) -> None:
-    """Record a rule that another machine made. Most accounts may not ask, so a failure is ignored."""
+    """Record the rules that another machine made. Most accounts may not ask, so a failure is ignored."""
     record = deployment.record
+    held = {labels.network_tag(record): record.rule}
+    if record.service:
+        held[labels.replica_tag(record.id)] = record.service.replica_rule
+    project = next((rule.project for rule in held.values() if rule), record.network_parts[0])
     with contextlib.suppress(TpuctlError):
-        firewall = deployment.provider.firewall()
-        if not record.rule and (
-            found := firewall.get(_network(record)[0], labels.network_tag(record), quickly=True)
-        ):
-            remember(deployment, found)
+        for name in [name for name, rule in held.items() if not rule]:
+            if found := deployment.provider.firewall().get(project, name, quickly=True):
+                remember(deployment, found)
 
 
 def remember(deployment: Deployment, rule: Rule) -> None:
     if rule.labels.get(labels.ID) == deployment.record.id:
-        deployment.apply(transitions.set_rule, RuleRecord(project=rule.project, name=rule.name))
+        deployment.apply(transitions.note_rule, rule)
 
 
 def remove(deployment: Deployment) -> None:
-    if not (rule := deployment.record.rule):
+    _remove(deployment, "Firewall", deployment.record.rule, transitions.set_rule)
+
+
+def remove_for_replicas(deployment: Deployment) -> None:
+    assert deployment.record.service
+    rule = deployment.record.service.replica_rule
+    _remove(deployment, "Replicas' firewall", rule, transitions.set_replica_rule)
+
+
+def _remove(deployment: Deployment, title: str, rule: RuleRecord | None, store: _Store) -> None:
+    if not rule:
         return
     firewall = deployment.provider.firewall()
-    clock = deployment.clock
-    settled_at = rule.unanswered_since and rule.unanswered_since + removal.SETTLE_TIME
-    with deployment.step("firewall", "Firewall") as line:
-        for _ in clock.polls(_REMOVAL_SECONDS, slowest=5):
-            if firewall.get(rule.project, rule.name):
-                settled_at = None
-                with contextlib.suppress(DeleteRefusedError):
-                    firewall.delete(rule.project, rule.name)
-            elif settled_at and clock.now() < settled_at:
-                line.progress(
-                    "Google never answered the create, so it may still appear; watching for five minutes"
-                )
-            else:
-                deployment.apply(transitions.set_rule, None)
-                line.outcome = f"{rule.name} is gone"
-                return
-        raise TpuctlError(f"The firewall rule {rule.name} is still there.")
+    with deployment.step("firewall", title) as line:
+        recorded.remove(
+            deployment,
+            line,
+            rule.name,
+            functools.partial(firewall.get, rule.project, rule.name),
+            functools.partial(firewall.delete, rule.project, rule.name),
+            rule.unanswered_since,
+        )
+        deployment.apply(store, None)
 
 
 def ours_in(context: Context, target: Target, owner: str | None) -> list[Rule]:
     """Return tpuctl's rules in the project, and in the host projects that this machine's records name."""
-    hosts = [_network(record)[0] for record in context.store.all() if record.target == target]
+    hosts = [record.network_parts[0] for record in context.store.all() if record.target == target]
     found: list[Rule] = []
     for project in dict.fromkeys([target.project, *hosts]):
         try:
@@ -123,10 +146,3 @@ def ours_in(context: Context, target: Target, owner: str | None) -> list[Rule]:
         except TpuctlError as error:
             context.warn(f"Could not look for firewall rules in project {project}. {error.message}")
     return [rule for rule in found if labels.is_ours(rule) and owner in (None, rule.labels[labels.OWNER])]
-
-
-def _network(record: Record) -> tuple[str, str]:
-    """Return the project and the name of the deployment's network."""
-    named = record.network
-    shared = re.search(r"projects/([^/]+)/", named)
-    return shared[1] if shared else record.project, named.rpartition("/")[2]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tpuctl.agent.messages import ExposureChange, Route
+from tpuctl.agent.messages import ExposureChange, GatewayReply, Route
 from tpuctl.agent.protocol import Json
 from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.deployment import Deployment
@@ -24,10 +24,10 @@ def route(
     servers: Sequence[Server],
     keep: bool = True,
     change: ExposureChange | None = None,
-) -> dict[str, int]:
+) -> GatewayReply:
     """Lead the endpoint to these servers, through a gateway if they need one.
 
-    Return how many requests are running for each. `keep`: a gateway stays even if it is not needed.
+    `keep`: a gateway stays even if it is not needed.
     """
     models: dict[str, Route] = {
         name: {
@@ -45,7 +45,7 @@ def route(
     reply = head.agent.gateway({"models": models, "keep": keep, **change})
     if reply["port"] != deployment.record.gateway_port:
         deployment.apply(transitions.set_gateway_port, reply["port"])
-    return reply["running"]
+    return reply
 
 
 def converge(deployment: Deployment, head: Vm, servers: Sequence[Server], keep: bool) -> None:
@@ -76,7 +76,7 @@ def converge(deployment: Deployment, head: Vm, servers: Sequence[Server], keep: 
 def read_exposure(deployment: Deployment, head: Vm) -> bool:
     """Record the VM's exposure, which another machine may have changed. False if it never had one."""
     if known := head.agent.exposure():
-        _record(deployment, Exposure.model_validate(known["exposure"]) if known["exposure"] else None)
+        note_exposure(deployment, Exposure.model_validate(known["exposure"]) if known["exposure"] else None)
     return bool(known)
 
 
@@ -109,19 +109,19 @@ def set_exposure(
 ) -> None:
     stated = exposure.model_dump(mode="json") if exposure else None
     route(deployment, head, servers, change={"exposure": stated, "tls": tls})
-    _record(deployment, exposure)
+    note_exposure(deployment, exposure)
 
 
 def public_url(record: Record) -> str | None:
     exposure = record.exposure if record.hosts else None
-    return f"https://{exposure.address}:{exposure.port}/v1" if exposure else None
+    return f"https://{exposure.address}:{exposure.port}/v1" if exposure and exposure.allow else None
 
 
 def certificate_file(deployment: Deployment) -> Path:
     return deployment.folder / "certificate.pem"
 
 
-def _record(deployment: Deployment, exposure: Exposure | None) -> None:
+def note_exposure(deployment: Deployment, exposure: Exposure | None) -> None:
     if exposure and exposure.certificate:
         write_atomically(certificate_file(deployment), exposure.certificate.encode())
     if exposure != deployment.record.exposure:

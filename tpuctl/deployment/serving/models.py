@@ -116,7 +116,9 @@ def _drain(deployment: Deployment, head: Vm, resolved: Resolved, leaving: Server
     """Wait for a model's requests to end. The server is asked too: some may have passed no gateway."""
     with deployment.step("drain", "Drain") as line:
         for _ in deployment.clock.polls(patience, slowest=0.5):
-            passing = gateway.route(deployment, head, resolved.recipe.serve).get(leaving.served_name, 0)
+            passing = gateway.route(deployment, head, resolved.recipe.serve)["running"].get(
+                leaving.served_name, 0
+            )
             read = head.agent.gauges(engine_of(leaving).idle_gauges, server=host_plan.task_name(leaving))
             # With neither a gateway nor metrics, an open connection is all the sign that there is.
             is_unread = not (engine_of(leaving).idle_gauges and read["metrics"])

@@ -249,6 +249,7 @@ def _first_words(text: str, key: str) -> str:
 
 
 def stop_servers(deployment: Deployment) -> None:
+    deployment.require_one_tpu("`stop`", "`tpuctl scale <id> 0` deletes its replicas, and keeps its URL.")
     if not deployment.record.model_names:
         raise TpuctlError(f"{deployment.record.name} is a bare TPU and has no server to stop.")
     with deployment.exclusive(), Hosts(deployment) as hosts, deployment.step("stop", "Stop the server"):

@@ -56,7 +56,7 @@ def rounds(recipe: Recipe) -> list[list[Choice]]:
 
 def acquire(deployment: Deployment, recipe: Recipe, only_queue: bool = False) -> None:
     """Return once a TPU is ACTIVE or, with `only_queue`, once Google has a request."""
-    with deployment.step("tpu", "TPU") as line:
+    with deployment.step("tpu", "Controller" if deployment.record.service else "TPU") as line:
         deployment.apply(transitions.begin_search, deployment.clock.now())
         search = _Search(deployment, recipe, line)
         for waited in deployment.clock.polls(float("inf"), slowest=search.pause):

@@ -1,17 +1,17 @@
 """Finding deployments by their labels, whatever this machine remembers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 
-from tpuctl.cloud.provider import Listing, Resource, ResourceState, Rule, Target
+from tpuctl.cloud.provider import Address, Listing, NoEndpointError, Resource, ResourceState, Rule, Target
 from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.errors import TeardownError, TpuctlError, UsageError
+from tpuctl.errors import AccessError, TeardownError, TpuctlError, UsageError
 from tpuctl.state import transitions
-from tpuctl.state.record import Attempt, Condition, Record, RuleRecord
+from tpuctl.state.record import Attempt, Condition, Record, ServiceParts
 
 _LIVELIEST_LAST = [
     ResourceState.FAILED, ResourceState.PREEMPTED, ResourceState.ENDING, ResourceState.DELETING,
@@ -21,10 +21,12 @@ _LIVELIEST_LAST = [
 
 @dataclass(frozen=True)
 class Found:
-    """The resources that carry one deployment's id."""
+    """The resources that carry one deployment's id. A service may have lost those, and have only the rest."""
 
     target: Target
-    resources: list[Resource]
+    resources: list[Resource] = field(default_factory=list)
+    replicas: list[Resource] = field(default_factory=list)
+    addresses: list[Address] = field(default_factory=list)
 
     @property
     def main(self) -> Resource:
@@ -32,24 +34,45 @@ class Found:
 
     @property
     def id(self) -> str:
-        return self.main.labels[labels.ID]
+        return self._labels[labels.ID]
 
     @property
     def name(self) -> str:
-        return self.main.labels[labels.NAME]
+        return self._labels[labels.NAME]
 
     @property
     def owner(self) -> str:
-        return self.main.labels[labels.OWNER]
+        return self._labels[labels.OWNER]
+
+    @property
+    def is_service(self) -> bool:
+        return self._labels.get(labels.SERVICE) == self.id
+
+    @property
+    def _labels(self) -> Mapping[str, str]:
+        if self.resources:
+            return self.main.labels
+        held = self.replicas[-1].labels if self.replicas else self.addresses[-1].labels
+        service = labels.replica_of(held)
+        return {**held, labels.ID: service.id, labels.NAME: service.name} if service else held
+
+    def __str__(self) -> str:
+        if not self.resources:
+            return "a service without its controller"
+        return f"{self.main.accelerator} in {self.main.ref.zone}, {self.main.detail}"
 
     def as_record(self, context: Context) -> Record:
         """Return a record of all that labels can tell. It has no recipe, which is on the VM."""
-        record = _from_labels(self.target, self.main.labels, self.main.created_at or context.clock.now())
-        attempts = [_attempt(one) for one in self.resources]
-        return record.model_copy(update={"accelerator": self.main.accelerator, "resources": attempts})
+        created_at = self.main.created_at if self.resources else None
+        record = _from_labels(self.target, self._labels, created_at or context.clock.now())
+        accelerator = "".join(one.accelerator for one in [*self.resources, *self.replicas][-1:])
+        return record.model_copy(
+            update={"accelerator": accelerator, "resources": as_attempts(self.resources)}
+        )
 
 
 def _from_labels(target: Target, held: Mapping[str, str], created_at: datetime) -> Record:
+    is_service = held.get(labels.SERVICE) == held[labels.ID]
     return Record(
         id=held[labels.ID],
         name=held[labels.NAME],
@@ -62,22 +85,44 @@ def _from_labels(target: Target, held: Mapping[str, str], created_at: datetime) 
         ssh_user="",
         recipe={},
         effective={"serve": [], "limits": {}, "tpu": {}, "ssh": {"port": 22}},
+        service=ServiceParts(may_have_replicas=True) if is_service else None,
+        replica_of=None if is_service else labels.replica_of(held),
     )
 
 
 def adopt_rule(context: Context, target: Target, rule: Rule) -> Deployment:
     """Record a firewall rule whose TPU has gone, so that `down` can delete it."""
     record = _from_labels(target, rule.labels, context.clock.now())
-    transitions.set_rule(record, RuleRecord(project=rule.project, name=rule.name))
+    transitions.note_rule(record, rule)
     return adopt_for_deletion(context, record, is_partial=True)
 
 
-def group(target: Target, listing: Listing, owner: str | None) -> list[Found]:
-    by_id: dict[str, list[Resource]] = defaultdict(list)
+def group(
+    target: Target, listing: Listing, owner: str | None, addresses: Sequence[Address] = ()
+) -> list[Found]:
+    """Return the deployments of one owner, or of all. A replica counts as a part of its service."""
+    by_id: dict[str, Found] = defaultdict(lambda: Found(target))
     for resource in sorted(listing.resources, key=lambda resource: _LIVELIEST_LAST.index(resource.state)):
         if labels.is_ours(resource) and owner in (None, resource.labels[labels.OWNER]):
-            by_id[resource.labels[labels.ID]].append(resource)
-    return [Found(target, resources) for resources in by_id.values()]
+            if service := labels.replica_of(resource.labels):
+                by_id[service.id].replicas.append(resource)
+            else:
+                by_id[resource.labels[labels.ID]].resources.append(resource)
+    for address in addresses:
+        if labels.is_ours(address) and owner in (None, address.labels[labels.OWNER]):
+            by_id[address.labels[labels.ID]].addresses.append(address)
+    return list(by_id.values())
+
+
+def addresses_in(context: Context, target: Target) -> list[Address]:
+    """Return the addresses of services. Who may not list them could not have reserved one."""
+    try:
+        return context.cloud(target).addresses().list_all()
+    except (AccessError, NoEndpointError):
+        pass
+    except TpuctlError as error:
+        context.warn(f"Could not look for reserved addresses in project {target.project}. {error.message}")
+    return []
 
 
 def caller(context: Context, target: Target) -> str:
@@ -99,9 +144,7 @@ def read(context: Context, target: Target) -> tuple[Listing, str] | None:
 
 def only_match(matches: list[Found], name: str) -> Found:
     if len(matches) > 1:
-        listed = "".join(
-            f"\n  {f.id}: {f.main.accelerator} in {f.main.ref.zone}, {f.main.detail}" for f in matches
-        )
+        listed = "".join(f"\n  {found.id}: {found}" for found in matches)
         raise UsageError(
             f"{len(matches)} deployments are called {name}:{listed}", "Give the id in place of the name."
         )
@@ -119,7 +162,8 @@ def find_own(
         raise TeardownError(
             f"Cannot look for {name} in project {target.project}. {error.message}", error.hint
         ) from error
-    matches = [found for found in group(target, listing, owner) if name in (found.name, found.id)]
+    own = group(target, listing, owner, addresses_in(context, target))
+    matches = [found for found in own if name in (found.name, found.id)]
     others = [found for found in group(target, listing, None) if found.id == name]
     if others and not matches:
         raise UsageError(

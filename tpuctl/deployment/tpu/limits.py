@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from tpuctl.agent.limits import DEADLINE_KEY, SETTINGS_KEY, Settings, deadline_in, settings_in
+from tpuctl.agent.limits import DEADLINE_KEY, PARTS_KEY, SETTINGS_KEY, Settings, deadline_in, settings_in
 from tpuctl.agent.messages import WatchdogReport
 from tpuctl.clock import rfc3339, span
-from tpuctl.cloud import hints
+from tpuctl.cloud import addresses, firewall, hints
 from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import Changes, Node, Ref, Resource
+from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.tpu.startup import startup_script
@@ -24,6 +25,7 @@ from tpuctl.errors import (
     TpuctlError,
     UsageError,
 )
+from tpuctl.recipe.accelerators import region_of
 from tpuctl.recipe.models import LONGEST_FLEX_START, LONGEST_RUN, Recipe
 from tpuctl.state import deadlines, transitions
 from tpuctl.state.record import Attempt, DeadlineChange, Record
@@ -38,6 +40,8 @@ def run_duration(record: Record, recipe: Recipe, capacity: str, now: datetime) -
 
     Flex-start must have one. A replacement gets what is left of the lifetime.
     """
+    if record.service or record.replica_of:  # their deadlines must be able to move
+        return LONGEST_FLEX_START if capacity == "flex-start" else None
     shortest = DIALECTS[recipe.tpu.api].shortest_runs.get(capacity)
     left = int((record.deadline - now).total_seconds()) if record.deadline else recipe.limits.lifetime
     longest = LONGEST_FLEX_START if capacity == "flex-start" else LONGEST_RUN
@@ -58,7 +62,18 @@ def metadata_for(record: Record, attempt: Attempt, recipe: Recipe) -> dict[str, 
         "ssh_port": recipe.ssh.port,
     }
     deadline = {DEADLINE_KEY: str(rfc3339(record.deadline))} if record.deadline else {}
-    return {SETTINGS_KEY: json.dumps(settings), **deadline, **deadlines.as_metadata(record.deadline_changes)}
+    changes = deadlines.as_metadata(record.deadline_changes)
+    return {SETTINGS_KEY: json.dumps(settings), **deadline, **changes, **_parts_to_release(record, attempt)}
+
+
+def _parts_to_release(record: Record, attempt: Attempt) -> dict[str, str]:
+    """Return the metadata that has a controller delete its address and rules when it ends itself."""
+    if not record.service:
+        return {}
+    name = labels.network_tag(record)
+    rules = firewall.collection(record.network_parts[0])
+    address = f"{addresses.collection(record.project, region_of(attempt.zone))}/{name}"
+    return {PARTS_KEY: json.dumps([address, f"{rules}/{name}", f"{rules}/{labels.replica_tag(record.id)}"])}
 
 
 def googles_deadline(node: Node) -> datetime | None:
@@ -126,7 +141,7 @@ def arm(deployment: Deployment, recipe: Recipe, before: Record | None, hosts: Ho
         wants_longer = (
             attempt.run_duration and (recipe.limits.lifetime or LONGEST_FLEX_START) > attempt.run_duration
         )
-        if googles and wants_longer and not record.recreations:
+        if googles and wants_longer and not (record.recreations or record.replica_of):
             deployment.context.warn(
                 f"Google still ends this TPU at {rfc3339(googles)}: that was fixed when it was made."
             )
@@ -187,6 +202,13 @@ def extend(deployment: Deployment, seconds: int) -> None:
             "The deadline has moved, but the record does not show it. Until it does, a TPU that replaces "
             f"a preempted one may get the earlier deadline. {error.message}"
         )
+
+
+def renew_lease(deployment: Deployment, until: datetime) -> None:
+    """Move a replica's deadline. Only its controller writes that, so no move can be lost."""
+    if attempt := deployment.record.current:
+        deployment.provider.change_metadata(attempt.ref, lambda _: {DEADLINE_KEY: rfc3339(until)})
+        deployment.apply(transitions.note_limits, until, deployment.record.enforced_by)
 
 
 def sync(deployment: Deployment, ref: Ref, node: Node) -> Node:

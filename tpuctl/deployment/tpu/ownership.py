@@ -58,7 +58,8 @@ class Owned:
             error.billing = self.billing()
         if error.billing is not False:
             verb = "is still billing" if error.billing else "is requested, and bills once it is granted"
-            error.aftermath = f"The TPU of {record.name} {verb}, as last seen. {self._to_end_it}"
+            what = "The service" if record.service else "The TPU of"
+            error.aftermath = f"{what} {record.name} {verb}, as last seen. {self._to_end_it}"
         elif doubt := self._why_it_may_bill(was_torn_down):
             error.billing = None
             if self._record.successor and self._record.intent == "up":
@@ -87,6 +88,8 @@ class Owned:
                 found = deployment.provider.get(attempt.ref)
                 if found.is_alive if found else attempt.outcome == "pending" and attempt.sent_at:
                     return f"{name} has {attempt.resource_id}, which bills once it is granted."
+            if record.service and record.has_anything_left:
+                return f"The address of {name} may be billing, and any replica until its lease passes."
             if successor := successors.find(deployment):
                 return f"Another machine has given {name} a new TPU, {successor.ref.id}, which bills."
         except TpuctlError:

@@ -42,7 +42,8 @@ class Removal:
         resource = None if never_sent else deployment.refresh(attempt)
         if resource is None or resource.is_gone:
             return self._confirm_gone(deployment.record.attempt(self._resource_id) if resource else attempt)
-        if resource.labels.get(labels.ID, deployment.record.id) != deployment.record.id:
+        belongs_to = resource.labels.get(labels.SERVICE if attempt.is_replica else labels.ID)
+        if belongs_to not in (None, deployment.record.id):
             raise TpuctlError(
                 f"{self._resource_id} carries another deployment's label, so it was left alone."
             )

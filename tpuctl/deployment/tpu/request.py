@@ -17,6 +17,7 @@ from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight.known_models import known_facts
 from tpuctl.preflight.memory import GIB
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.service import CONTROLLER_DISK_GIB
 from tpuctl.state import transitions
 from tpuctl.state.record import Attempt, Record
 
@@ -52,6 +53,8 @@ def _new_attempt(record: Record, recipe: Recipe, zone: str, capacity: str, valid
 
 
 def _boot_disk_gib(record: Record, recipe: Recipe) -> int:
+    if record.service:
+        return CONTROLLER_DISK_GIB
     recorded = {version.rpartition("@")[0]: facts for version, facts in record.model_facts.items()}
     models = {server.model for server in recipe.serve if server.is_downloaded and not server.download_dir}
     known = [recorded.get(model) or known_facts(model) for model in models]
@@ -63,6 +66,8 @@ def _boot_disk_gib(record: Record, recipe: Recipe) -> int:
 def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: str) -> TpuRequest:
     tpu = recipe.tpu
     user = recipe.ssh.user
+    parent = record.replica_of
+    address = record.service.address if record.service else None
     assert tpu.runtime_version
     return TpuRequest(
         ref=attempt.ref,
@@ -81,7 +86,9 @@ def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: st
         disks=[(disk.name, disk.mode == "read-only") for disk in tpu.disks],
         service_account=tpu.service_account,
         labels={**tpu.labels, **labels.labels_for(record), **labels.of_a_replacement(record)},
-        tags=[labels.network_tag(record)],
+        tags=[labels.network_tag(record), *([labels.replica_tag(parent.id)] if parent else [])],
+        is_plain_vm=bool(record.service),
+        address=address.value if address else None,
         metadata={
             "ssh-keys": f"{user}:{public_key} {user}",
             "startup-script": startup.with_prefetch(

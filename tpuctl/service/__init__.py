@@ -1,0 +1,1 @@
+"""A service: replicas behind HAProxy on a controller VM, and the loop there that looks after them."""
