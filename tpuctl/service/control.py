@@ -65,7 +65,6 @@ class Control:
             **revision.model_dump(mode="json", include={"pins", "upload_digests"}),
             "model_facts": revision.model_dump(mode="json")["facts"],
         }
-        keys = wanted.exposure.all_keys if wanted.exposure else []
         report = Report(
             **progress.model_dump(),
             loop_runs=self._home.loop_runs,
@@ -75,10 +74,7 @@ class Control:
             update_failed=revision.number != wanted.revision,
             applied=applied,
             exposure=wanted.exposure,
-            key_requests={
-                key.name: ledger.totals.get(f"key {key.name}", 0) - wanted.counted_before.get(key.name, 0)
-                for key in keys
-            },
+            key_requests=ledger.requests_by(wanted.exposure),
             usage=ledger.usage,
             events=[*ledger.events, *wanted.changes],
         )
@@ -157,11 +153,6 @@ class Control:
                 raise OvertakenError(
                     "Another machine has just changed its keys or its exposure.", "Run this again."
                 )
-            held = [key.hash for key in wanted.exposure.all_keys] if wanted.exposure else []
-            totals = self._home.ledger().totals
-            for key in new.all_keys if new else []:
-                if key.hash not in held:  # an earlier key may have had its name
-                    wanted.counted_before[key.name] = totals.get(f"key {key.name}", 0)
             wanted.exposure = new
             wanted.tls = (tls or wanted.tls) if new and new.allow else None
 

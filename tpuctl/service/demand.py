@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from tpuctl.clock import span
 from tpuctl.recipe.service import Service
 
 _MEAN_SECONDS = 30
@@ -33,7 +34,13 @@ class Demand:
         need = self._needs[0][1] if self._needs else 0
         bounds = rules.replicas
         if bounds.min == bounds.max:
-            return bounds.max, "that is service.replicas."
+            return bounds.max, f"service.replicas is {bounds}."
+        if need <= bounds.min and bounds.min:
+            return bounds.min, f"service.replicas.min is {bounds.min}, and the load needs no more."
+        if not need:
+            return 0, f"No request has come for {span(rules.scale_down_after)}."
         load = self._loads[-1][1] if self._loads else 0
-        why = f"requests under way or held: {load}, with {rules.concurrency} to a replica"
-        return min(max(need, bounds.min), bounds.max), f"{why}, and {bounds} replicas allowed."
+        why = f"The load needs {need}, at {rules.concurrency} requests each. Under way or held now: {load}."
+        return min(
+            need, bounds.max
+        ), why if need <= bounds.max else f"{why} service.replicas.max is {bounds.max}."

@@ -8,7 +8,7 @@ from typing import Any
 
 from tpuctl.errors import TpuctlError
 from tpuctl.service.placing import Place, Setbacks
-from tpuctl.state.record import Incident, Stored
+from tpuctl.state.record import Exposure, Incident, Stored
 from tpuctl.state.service_report import Usage
 
 MOST_FAILURES = 5  # in a row, after which no TPU is bought
@@ -113,6 +113,12 @@ class Ledger(Stored):
             found = Usage(accelerator=member.accelerator, zone=member.zone, capacity=member.capacity)
             self.usage.append(found)
         found.seconds += seconds
+
+    def requests_by(self, exposure: Exposure | None) -> dict[str, int]:
+        """Return each key's count of requests, by its name."""
+        return {
+            key.name: self.totals.get(f"key {key.hash}", 0) for key in (exposure.all_keys if exposure else [])
+        }
 
     def count(self, name: str, more: int) -> None:
         self.totals[name] = self.totals.get(name, 0) + more

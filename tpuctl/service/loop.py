@@ -190,6 +190,8 @@ class Loop:
             self._forwarded = forwarded
             self._demand.note_load(load, rules, now)
         target, why = self._demand.target(rules, now)
+        if is_on_trial and target == 1 > rules.replicas.min:
+            why = "A revision is tried on one replica, even with no load."
         earlier = wanted.revisions.get(ledger.serving or 0) if is_on_trial else None
         return Goal(
             target=target,

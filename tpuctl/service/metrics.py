@@ -69,9 +69,11 @@ class Metrics(Collector):
         yield _labelled(GaugeMetricFamily, "replicas", "Replicas in each state.", "state", states)
         requests = {replica.name: replica.requests or 0 for replica in progress.replicas}
         yield _labelled(GaugeMetricFamily, "replica_requests", "Requests under way.", "replica", requests)
-        totals = {"event preempted": 0, "event crashed": 0, **ledger.totals}
+        by_key = ledger.requests_by(wanted.exposure)
+        yield _labelled(CounterMetricFamily, "key_requests", "Each key's inference requests.", "key", by_key)
+        # An alert on a counter's increase needs to have seen it at 0.
+        totals = {"event preempted": 0, "event crashed": 0, "status 5xx": 0, **ledger.totals}
         for name, meaning, label in (
-            ("key_requests", "Inference requests that each key has made.", "key"),
             ("responses", "Answers, by the class of their status.", "status"),
             ("events", "What `tpuctl events` shows, by its kind.", "event"),
         ):

@@ -128,14 +128,13 @@ def _allowed(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> int:
 
 
 def _surplus(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> list[Drain | Delete]:
-    fewer = f"{goal.target} will do: {goal.why}"
     actions: list[Drain | Delete] = []
     ready = [one for one in live if one.state == "ready"]
     while len(ready) > goal.target:
         crowd = Counter(one.place.zone for one in ready)
         going = max(ready, key=lambda one: (*_urgency(one, due), crowd[one.place.zone], -(one.requests or 0)))
         ready.remove(going)
-        actions.append(Drain(going.id, due[going.id].reason if going.id in due and goal.target else fewer))
+        actions.append(Drain(going.id, due[going.id].reason if going.id in due and goal.target else goal.why))
     revisions = {
         goal.wanted.revision,
         *([goal.fallback.revision] if _can_fall_back(goal, live) and goal.fallback else []),
@@ -145,7 +144,7 @@ def _surplus(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> list[
     unready = [one for one in unready if one.revision in revisions]
     unready.sort(key=lambda one: (one.revision == goal.wanted.revision, _LEAST_USEFUL_FIRST.index(one.state)))
     too_many = len(ready) + len(unready) - _allowed(goal, ready, due)
-    return [*actions, *(Delete(one.id, fewer) for one in unready[: max(too_many, 0)])]
+    return [*actions, *(Delete(one.id, goal.why) for one in unready[: max(too_many, 0)])]
 
 
 def _urgency(replica: Replica, due: dict[str, _Due]) -> tuple[bool, bool, bool]:
@@ -178,7 +177,7 @@ def _starts(
     for _ in range(count):
         is_missing = len(live) + len(starts) < goal.target
         offer = goal.wanted
-        reason = f"{goal.target} wanted: {goal.why}" if is_missing else f"To replace another. {to_replace[0]}"
+        reason = goal.why if is_missing else f"To replace another. {to_replace[0]}"
         # Until a new revision has answered, it gets one replica, and the old one fills any gap.
         if goal.fallback and any(revision == offer.revision for revision, _ in placed):
             if not (is_missing and _can_fall_back(goal, live)):

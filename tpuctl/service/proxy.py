@@ -85,7 +85,7 @@ class Proxy:
             rows = {(row["# pxname"], row["svname"]): row for row in csv.DictReader(page.splitlines())}
             for slot, replica in by_slot.items():
                 found.requests[replica] += int(rows["replicas", slot]["scur"])
-                if not age and rows["replicas", slot]["status"].startswith(("UP", "DRAIN")):
+                if not age and rows["links", slot]["status"].startswith(("UP", "DRAIN")):
                     found.healthy.add(replica)
             let_in = int(rows["door", "FRONTEND"]["scur"])
             found.held += int(rows["waiting", "BACKEND"]["scur"]) - let_in
@@ -102,7 +102,7 @@ class Proxy:
 
     def write(self, name: str, text: str) -> None:
         path = self.folder / name
-        if not path.exists() or path.read_text() != text:
+        if not path.exists() or path.read_bytes() != text.encode():
             write_atomically(path, text.encode(), _READABLE_BY_ITS_GROUP)
 
     def _lock(self) -> FileLock:
@@ -189,13 +189,13 @@ def _fixed_part(state: _State) -> object:
 
 
 def _server_commands(slot: str, backend: Backend | None) -> list[str]:
-    server = f"replicas/{slot}"
+    link = f"links/{slot}"
     if not backend:
-        return [f"set server {server} state maint", f"shutdown sessions server {server}"]
+        return [f"set server {link} state maint", f"shutdown sessions server {link}"]
     return [
-        f"set server {server} addr {backend.address} port {backend.port}",
-        f"set server {server} weight {proxy_config.weight_of(backend)}",
-        f"set server {server} state ready",
+        f"set server {link} addr {backend.address} port {backend.port}",
+        f"set server replicas/{slot} weight {proxy_config.weight_of(backend)}",
+        f"set server {link} state ready",
     ]
 
 

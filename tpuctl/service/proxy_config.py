@@ -6,6 +6,7 @@ No text of a user's is in the configuration itself: the names of keys and models
 
 import json
 from collections.abc import Mapping
+from http import HTTPStatus
 
 from tpuctl.gateway import limits
 from tpuctl.recipe.service import MOST_REPLICAS, MOST_SURGE
@@ -20,7 +21,7 @@ SLOTS = [f"r{number}" for number in range(1, MOST_REPLICAS + MOST_SURGE + 1)]
 LONGEST_SILENCE = 3600  # of a replica, in one answer
 
 _RETRIED_BYTES = 256 << 10  # a larger request cannot be sent a second time
-_RETRY_AFTER = 30
+_TRUST = f"verify required ca-file {REPLICA_CA} verifyhost {REPLICA_HOST}"
 _ERRORS = {
     400: ("The request is malformed, or its headers are too large.", "bad_request"),
     401: ("The API key is missing or wrong.", "invalid_api_key"),
@@ -33,11 +34,7 @@ _ERRORS = {
     503: ("No replica can answer now.", "model_unavailable"),
     504: ("The replica did not answer in time.", "timeout"),
 }
-_ERROR_HEADERS = {
-    401: "hdr WWW-Authenticate Bearer",
-    429: "hdr Retry-After 10",
-    503: f"hdr Retry-After {_RETRY_AFTER}",
-}
+_ERROR_HEADERS = {401: ["WWW-Authenticate: Bearer"], 429: ["Retry-After: 10"], 503: ["Retry-After: 30"]}
 
 
 class Public(Stored):
@@ -76,11 +73,7 @@ def fixed_files(front: Front) -> dict[str, str]:
         "routes.txt": "".join(f"{route}\n" for route in front.routes),
         "public.pem": front.public.tls if front.public else "",
     }
-    for status, (message, code) in _ERRORS.items():
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        error = {"message": message, "type": kind, "param": None, "code": code}
-        files[f"{status}.json"] = json.dumps({"error": error})
-    return files
+    return files | {f"{status}.http": _error(status, *words) for status, words in _ERRORS.items()}
 
 
 def maps(front: Front, backends: Mapping[str, Backend]) -> dict[str, dict[str, str]]:
@@ -88,39 +81,43 @@ def maps(front: Front, backends: Mapping[str, Backend]) -> dict[str, dict[str, s
     keys = front.keys if front.public else []
     return {
         "keys.map": {key.hash: key.name for key in keys},
-        "rates.map": {key.name: str(key.rate) for key in keys if key.rate},
+        "rates.map": {key.hash: str(key.rate) for key in keys if key.rate},
         "names.map": {backend.slot: backend.name for backend in backends.values()},
     }
 
 
 def render(front: Front, backends: Mapping[str, Backend]) -> str:
-    public = _public(front.public) if front.public else ""
-    return "\n".join([_basics(), public, _private(front), _replicas(front, backends), _waiting(front), _REST])
+    taken = {backend.slot: backend for backend in backends.values()}
+    clients = [_public(front.public) if front.public else "", _private(front)]
+    return "\n".join(
+        [_basics(), *clients, _replicas(front, taken), _links(front, taken), _waiting(front), _REST]
+    )
+
+
+def _error(status: int, message: str, code: str) -> str:
+    """Return a whole reply in OpenAI's shape."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
+    headers = [
+        "Content-Type: application/json",
+        f"Content-Length: {len(body)}",
+        *_ERROR_HEADERS.get(status, []),
+    ]
+    return "\r\n".join([f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", *headers, "", body])
 
 
 def _basics() -> str:
-    errors = "\n".join(
-        f"  http-error status {status} content-type application/json file {status}.json "
-        + _ERROR_HEADERS.get(status, "")
-        for status in _ERRORS
-    )
-    entry = (
-        "%[date,utime(%Y-%m-%dT%H:%M:%SZ)] client=%ci key=%[var(txn.key)] route=%[var(txn.route)] status=%ST "
-        "replica=%[srv_name,map(names.map,-)] first_byte_ms=%Tr total_ms=%Ta bytes=%B retries=%rc ended=%ts"
-    )
+    errors = "\n".join(f"  errorfile {status} {status}.http" for status in _ERRORS)
     return f"""\
 global
   log stdout format raw local0 info
-  maxconn {4 * limits.CONNECTIONS}
-  no strict-limits
+  fd-hard-limit 65536
   tune.bufsize {_RETRIED_BYTES}
-  tune.http.maxhdr {limits.HEADERS}
   ssl-default-bind-options ssl-min-ver TLSv1.2
 
 defaults
   mode http
   maxconn {limits.CONNECTIONS}
-  log-format "{entry}"
   option http-ignore-probes
   option abortonclose
   option http-no-delay
@@ -135,18 +132,20 @@ defaults
 
 
 def _public(public: Public) -> str:
-    look_up = "sha2(256),hex,lower,map(keys.map)"
+    hashed = "sha2(256),hex,lower"
     return f"""\
 frontend public
   bind {public.bind}:{public.port} ssl crt public.pem alpn http/1.1
-  log global
-  http-request set-var(txn.key) req.fhdr(x-api-key),{look_up}
-  http-request set-var(txn.key) http_auth_bearer,{look_up}
+{_LOGGING}
+  http-request set-var(txn.hash) req.fhdr(x-api-key),{hashed}
+  http-request set-var(txn.hash) http_auth_bearer,{hashed}
+  http-request set-var(txn.key) var(txn.hash),map(keys.map)
   http-request deny deny_status 401 unless {{ var(txn.key) -m found }}
+  http-request deny deny_status 400 if {{ req.fhdr_cnt gt {limits.HEADERS} }}
   http-request deny deny_status 400 if {{ req.hdrs -m reg '(?m)^[^\\n]{{{limits.HEADER_BYTES + 2}}}' }}
 {_ROUTES}
-  http-request track-sc0 var(txn.key) table usage if inference
-  http-request set-var(txn.rate) var(txn.key),map_str_int(rates.map,0)
+  http-request track-sc0 var(txn.hash) table usage if inference
+  http-request set-var(txn.rate) var(txn.hash),map_str_int(rates.map,0)
   acl is_limited var(txn.rate) -m int gt 0
   http-request deny deny_status 429 if inference is_limited {{ sc0_gpc0_rate,sub(txn.rate) ge 0 }}
   http-request sc-inc-gpc0(0) if inference
@@ -158,11 +157,18 @@ def _private(front: Front) -> str:
     return f"""\
 frontend private
   bind 127.0.0.1:{front.port}
-  log global
+{_LOGGING}
 {_ROUTES}
 {_FORWARDING}
 """
 
+
+# Nothing that a client has written is logged: the route is one of a fixed list.
+_ENTRY = (
+    "%[date,utime(%Y-%m-%dT%H:%M:%SZ)] client=%ci key=%[var(txn.key)] route=%[var(txn.route)] status=%ST "
+    "replica=%[srv_name,map(names.map,-)] first_byte_ms=%Tr total_ms=%Ta bytes=%B retries=%rc ended=%ts"
+)
+_LOGGING = f'  log global\n  log-format "{_ENTRY}"'
 
 # Monitoring and a look at the models wake no TPU.
 _ROUTES = f"""\
@@ -200,9 +206,11 @@ if has_a_system_prompt !has_parts
   http-request set-var(txn.conversation) uuid unless { var(txn.start) -m found }"""
 
 
-def _replicas(front: Front, backends: Mapping[str, Backend]) -> str:
-    taken = {backend.slot: backend for backend in backends.values()}
-    servers = "\n".join(f"  server {slot} {_server(taken.get(slot))}" for slot in SLOTS)
+def _replicas(front: Front, taken: Mapping[str, Backend]) -> str:
+    servers = "\n".join(
+        f"  server {slot} unix@sockets/{slot} track links/{slot} weight {weight_of(taken.get(slot))}"
+        for slot in SLOTS
+    )
     return f"""\
 backend replicas
 {_CONVERSATION}
@@ -215,25 +223,43 @@ backend replicas
   retries 4
   retry-on conn-failure empty-response 503
   option redispatch 1
-  option httpchk
-  http-check send meth GET uri /health hdr Authorization "Bearer {front.replica_key}"
-  timeout check 6s
-  default-server ssl verify required ca-file {REPLICA_CA} verifyhost {REPLICA_HOST}
-  default-server check inter 5s fastinter 1s downinter 1s fall 3 rise 1
-  default-server observe layer4 error-limit 2 on-error fail-check on-marked-down shutdown-sessions
+  default-server ssl {_TRUST}
 {servers}
 """
 
 
-def _server(backend: Backend | None) -> str:
-    if not backend:
-        return "127.0.0.1:1 weight 16 disabled"
-    return f"{backend.address}:{backend.port} weight {weight_of(backend)}"
-
-
-def weight_of(backend: Backend) -> int:
+def weight_of(backend: Backend | None) -> int:
     """Return a server's weight. At 0 it gets no new request; more points on the ring spread the rest."""
-    return 0 if backend.is_draining else 16
+    return 0 if backend and backend.is_draining else 16
+
+
+def _links(front: Front, taken: Mapping[str, Backend]) -> str:
+    """Carry the connections to the replicas, and cut those of one that fails its health checks.
+
+    Cutting them in the backend above would cut their clients too. From here it only sees a server hang up,
+    and sends each request that has had no byte to another.
+    """
+    binds = "\n".join(f"  bind unix@sockets/{slot} name {slot}" for slot in SLOTS)
+    places = {slot: f"{backend.address}:{backend.port}" for slot, backend in taken.items()}
+    servers = "\n".join(f"  server {slot} {places.get(slot, '127.0.0.1:1 disabled')}" for slot in SLOTS)
+    return f"""\
+listen links
+  mode tcp
+  maxconn {3 * limits.CONNECTIONS}
+{binds}
+  timeout client {2 * LONGEST_SILENCE}s
+  timeout server {2 * LONGEST_SILENCE}s
+  timeout server-fin 5s
+  retries 0
+  use-server %[so_name] if TRUE
+  option httpchk
+  http-check send meth GET uri /health hdr Authorization "Bearer {front.replica_key}"
+  timeout check 6s
+  default-server weight 0 check check-ssl {_TRUST}
+  default-server inter 5s fastinter 1s downinter 1s fall 3 rise 1
+  default-server observe layer4 error-limit 2 on-error fail-check on-marked-down shutdown-sessions
+{servers}
+"""
 
 
 def _waiting(front: Front) -> str:
@@ -268,5 +294,5 @@ backend metrics
   server loop unix@{METRICS_SOCKET}
 
 backend usage
-  stick-table type string len 64 size 10k store gpc0,gpc0_rate(1m)
+  stick-table type string len 65 size 10k store gpc0,gpc0_rate(1m)
 """

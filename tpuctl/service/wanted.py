@@ -86,7 +86,6 @@ class Wanted(Stored):
     attempt: str = ""  # new at each `up` or `rollback`, which gives a revision that has failed another try
     exposure: Exposure | None = None
     tls: str | None = Field(default=None, repr=False)
-    counted_before: dict[str, int] = {}  # the requests under each key's name when that key was made
     changes: list[Incident] = []
     is_stopped: bool = False  # by `down`
 
