@@ -65,7 +65,7 @@ def test_only_transitions_change_a_record():
 
 def files_here(holds):
     """Return the files with such a node, of the code that runs in a command on the user's machine."""
-    on_a_vm = ("agent/", "gateway/", "jobs/runner.py", "sandbox/bench_command.py")
+    on_a_vm = ("agent/", "gateway/", "app/controller.py", "jobs/runner.py", "sandbox/bench_command.py")
     stand_ins = ("sandbox/model_server.py", "sandbox/tpu_server.py")
     return {path for path, node in nodes() if not path.startswith(on_a_vm + stand_ins) and holds(node)}
 

@@ -85,4 +85,4 @@ def test_shell_completion(cli):
         return cli(env=env).out.split()
 
     assert complete("tpuctl tun") == ["tunnel"]
-    assert complete("tpuctl up qw") == ["qwen2-v6e", "qwen3-tpu7x"]
+    assert complete("tpuctl up qw") == ["qwen2-service", "qwen2-v6e", "qwen3-tpu7x"]

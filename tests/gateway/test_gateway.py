@@ -8,7 +8,10 @@ import requests
 
 from tests.support.gateway import KEY, GatewayUnderTest
 from tests.support.tools import eventually
+from tpuctl.deployment.serving.expose import hashed
 from tpuctl.gateway import limits
+from tpuctl.gateway.keys import Keys
+from tpuctl.gateway.replies import Refusal
 
 CHAT = "/v1/chat/completions"
 OTHER_ROUTES = [
@@ -65,6 +68,31 @@ def test_a_stream_is_not_held_back_and_hanging_up_cancels_it(gateway, side):
     reply.close()
     assert gateway.cancelled.wait(60)
     eventually(lambda: gateway.configure()["running"] == {"a": 0})
+
+
+def test_a_named_key_is_counted_and_limited_and_the_others_are_not(gateway):
+    gateway.configure(keys=(KEY, "slow-key"), rates={"slow-key": 2})
+    replies = [gateway.public("POST", CHAT, "slow-key", json={"model": "a"}) for _ in range(3)]
+
+    assert [reply.status_code for reply in replies] == [200, 200, 429]
+    assert replies[-1].json()["error"]["code"] == "rate_limit_exceeded"
+    assert gateway.public("GET", "/v1/models", "slow-key").ok
+    assert all(gateway.public("POST", CHAT, json={"model": "a"}).ok for _ in range(3))
+    assert gateway.configure()["requests"] == {hashed("slow-key"): 2, hashed(KEY): 3}
+
+
+def test_a_limited_key_is_told_when_its_oldest_request_stops_counting():
+    now = [0.0]
+    keys = Keys(lambda: now[0])
+    keys.configure({"key_hashes": ["h"], "keys": [{"hash": "h", "rate": 2}]})
+    for now[0] in (0, 20):
+        keys.admit("h")
+    with pytest.raises(Refusal) as refused:
+        keys.admit("h")
+    assert refused.value.response.headers["Retry-After"] == "41"
+    now[0] += 41
+    keys.admit("h")
+    assert keys.requests == {"h": 3}
 
 
 def test_counting_classifying_and_ranking_are_open_to_other_machines(gateway):

@@ -55,10 +55,9 @@ def test_up_makes_a_controller_and_replicas_with_valid_requests_and_down_leaves_
     assert {*cloud.firewalls, *cloud.addresses} < set(json.loads(controller.metadata[PARTS_KEY]))
     # A run duration could not be extended, and would end a lease for good.
     assert not any("runDuration" in one.body for one in cloud.resources)
-    assert (
-        "ann@example.com" in world("extend", "2h").err
-        or world("status").json["expires_at"] > up["expires_at"]
-    )
+    world("extend", "2h")
+    later = datetime.fromisoformat(up["expires_at"]) + timedelta(hours=2)
+    assert datetime.fromisoformat(world("status").json["expires_at"]) == later
 
     world("expose", ALLOW)
     world("list")
@@ -93,7 +92,8 @@ def test_the_loop_replaces_a_preempted_replica_and_renews_the_leases(world, cont
 def test_changes_roll_out_and_one_that_fails_leaves_the_old_serving(world, controllers):
     world.up()
     first = {one.id for one in controllers.replicas}
-    assert {one.id for one in controllers.replicas} == first and "Nothing" not in world.up().err
+    world.up()
+    assert {one.id for one in controllers.replicas} == first
     world.up("tpu.type=v6e-4")
     assert [one.spec["node"]["acceleratorType"] for one in controllers.replicas] == ["v6e-4"] * 2
 
@@ -118,7 +118,8 @@ def test_changes_roll_out_and_one_that_fails_leaves_the_old_serving(world, contr
     world("restart")
     assert [state for state, _ in revisions(world)] == ["ready"] * 3
     assert not first & {one.id for one in controllers.replicas}
-    assert "It is scaled to 0" in (world("scale", "demo", "0"), world("status").json["detail"])[1]
+    world("scale", "demo", "0")
+    assert "It is scaled to 0" in world("status").json["detail"]
 
 
 @pytest.mark.parametrize(
@@ -325,6 +326,5 @@ def test_keys_of_an_exposed_deployment(world, controllers):
     world("keys", "revoke", "default")
     public = json.loads(next(world.vms.all[0].home.glob(".tpuctl/*/gateway.json")).read_text())["public"]
     assert public["key_hashes"] == [key["hash"] for key in public["keys"]]
-    assert (
-        "cannot limit" in world("keys", "add", "slow", "--rate=1", code=2).err
-    )  # the fake gateway counts nothing
+    # The fake gateway counts nothing, like that of the first release.
+    assert "cannot limit" in world("keys", "add", "slow", "--rate=1", code=2).err

@@ -106,7 +106,8 @@ class Controllers:
         control = Control(self._home(vm), self._clock)
         if request["verb"] == "saved_logs":
             return {"logs": replica_logs.saved(self._home(vm))}
-        self._tick(vm)
+        with self.world.vms.free_for_others():
+            self._tick(vm)
         try:
             reply = control.answer(request["verb"], request["details"])
         except TpuctlError as error:

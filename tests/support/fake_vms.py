@@ -1,5 +1,6 @@
 """VMs inside the test's process: the real agent answers from a folder, and its tasks only pretend to run."""
 
+import contextlib
 import itertools
 import json
 import shutil
@@ -117,6 +118,15 @@ class FakeVms:
                 return self.intercept(operation, request, by_the_agent) if self.intercept else by_the_agent()
             except AgentError as error:
                 return {"error": error.to_json()}
+
+    @contextlib.contextmanager
+    def free_for_others(self):
+        """Let other threads call VMs, from inside an `intercept`."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
 
     def _watchdog_report(self):
         return {**self.watchdog, "first_boot": self._answering.queued.granted}

@@ -1,7 +1,6 @@
 """The gateway inside the test's process, in front of servers that say what they got."""
 
 import asyncio
-import hashlib
 import json
 import socket
 import ssl
@@ -13,6 +12,7 @@ from aiohttp import web
 
 from tests.support.tools import eventually, free_port, is_listening
 from tpuctl.deployment.serving import certificates
+from tpuctl.deployment.serving.expose import hashed
 from tpuctl.engines.registry import ENGINES
 from tpuctl.gateway.private import Gateway
 
@@ -33,13 +33,14 @@ class GatewayUnderTest:
         self._running = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
         eventually(lambda: is_listening(self.private_port))
 
-    def configure(self, keys=(KEY,), server_key=None):
+    def configure(self, keys=(KEY,), server_key=None, rates=None):
         shared = {"health": "/health", "may_be_busy": False, "routes": ENGINES["vllm"].routes, "card": {}}
         public = {
             "bind": "127.0.0.1",
             "port": self.public_port,
             "tls": str(self.folder / "tls.pem"),
-            "key_hashes": [hashlib.sha256(key.encode()).hexdigest() for key in keys],
+            "key_hashes": [hashed(key) for key in keys],
+            "keys": [{"hash": hashed(key), "rate": rate} for key, rate in (rates or {}).items()],
         }
         models = {name: {"of": name, "port": port, **shared} for name, port in self.ports.items()}
         (self.folder / "config.json").write_text(

@@ -84,7 +84,7 @@ def _choose(session: Session, words: list[str]) -> tuple["Deployment", str]:
 
 def _one_tpu(session: Session, name: str | None) -> "Deployment":
     deployment = session.deployment(name)
-    deployment.require_one_tpu("`models`", "Change `serve` in its recipe, and `tpuctl up` rolls that out.")
+    deployment.require_one_tpu("`models`", "Change `serve` in its recipe, and run `up` to roll that out.")
     return deployment
 
 

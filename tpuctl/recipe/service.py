@@ -112,7 +112,9 @@ class Service(RecipeSection):
     lease: Duration = Field(
         default=1800, description="A replica deletes itself at most this long after the controller has died."
     )
-    expose: Expose | None = Field(default=None, description="Serve other machines, as `tpuctl expose` does.")
+    expose: Expose | None = Field(
+        default=None, description="Serve other machines, as the `expose` command does."
+    )
     controller: Controller = Field(default_factory=Controller, description="The VM in front of the replicas.")
 
     @model_validator(mode="after")

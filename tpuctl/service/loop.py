@@ -79,6 +79,7 @@ class Loop:
         self._errands.collect()
         self._send_errands()
         records = {replica: self._record(replica) for replica in ledger.members}
+        self._upkeep.drop_unrecorded(records)
         traffic = self._traffic()
         seen = [self._see(replica, records[replica], traffic) for replica in ledger.members]
         self._follow_the_update(wanted, seen, now)
@@ -117,7 +118,6 @@ class Loop:
             return self._replicas.record(replica)
         except StateError:
             self._replicas.forget(replica)
-            self._upkeep.has_listed = False
             return None
 
     def _traffic(self) -> Traffic | None:

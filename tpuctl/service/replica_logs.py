@@ -1,6 +1,7 @@
 """The logs of a service's replicas, read on its controller."""
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator
 
 from tpuctl.deployment.core.context import Context
@@ -67,10 +68,6 @@ def _of_the_failed(home: Home, step: str | None, tail: int | None) -> Iterator[s
     if not found:
         raise UsageError("No replica has failed and left a log.")
     streams = {
-        f"failed {name}": iter(
-            lines if tail is None else lines[len(lines) - tail :] if tail < len(lines) else lines
-        )
-        for name, lines in found.items()
-        if step in (None, name)
+        f"failed {name}": iter(deque(lines, tail)) for name, lines in found.items() if step in (None, name)
     }
     return logs.of_all_hosts(streams, follow=False)

@@ -114,7 +114,7 @@ def _change(
     if not deployment.record.service:
         raise UsageError(
             f"{deployment.record.name} is one TPU, and not a service.",
-            "A recipe with `service:` makes one. For an example: tpuctl up qwen2-service --sandbox",
+            "A recipe with `service:` makes one. The shipped qwen2-service is an example.",
         )
     deployment.require_tpu()
     with Hosts(deployment, patience=60) as hosts:

@@ -2,9 +2,10 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from tpuctl import advice
+from tpuctl.advice import ID
 from tpuctl.cloud.provider import ZoneBarredError
 from tpuctl.deployment import failure
 from tpuctl.deployment.core import labels
@@ -36,6 +37,7 @@ class Upkeep:
         self._replicas = replicas
         self._errands = errands
         self._down_since: dict[str, float] = {}
+        self._dropped: set[str] = set()  # since the last listing
         self.has_listed = False  # until then, there may be replicas that it does not know of
         self.deadline = math.inf  # of the whole service
 
@@ -50,6 +52,15 @@ class Upkeep:
                 attempt = record.resources[-1] if record.resources else None
                 place = (attempt.zone, attempt.capacity) if attempt else ("", "")
                 self._add_found(record.id, record.name, record.replica_of, record.accelerator, *place)
+
+    def drop_unrecorded(self, records: Mapping[str, Record | None]) -> None:
+        """Forget the members whose records are lost, and buy nothing until a listing has found their TPUs."""
+        for replica, record in records.items():
+            member = self._ledger.members[replica]
+            if not record and (member.joined_at or member.was_found) and not self._errands.under_way(replica):
+                del self._ledger.members[replica]
+                self._dropped.add(replica)
+                self.has_listed = False
 
     def look_for_strays(self) -> None:
         """List the replicas by their labels, and take over those that the ledger lacks."""
@@ -87,13 +98,13 @@ class Upkeep:
         if member.is_deleting:
             self._delete(replica, member, record)
             return
-        if (record and record.intent == "down") or (not record and (member.joined_at or member.was_found)):
+        if record and record.intent == "down":
             if "up" not in self._errands.under_way(replica):
                 self._give_up(replica, "ended", "It cannot be used, or was being deleted already.")
             return
         if record:
             self._renew(replica, record)
-        if member.trouble:
+        if member.trouble or (member.was_found and not record):
             return
         if not member.joined_at:
             work = functools.partial(self._replicas.bring_up, replica, member, self.deadline - self._now)
@@ -112,6 +123,8 @@ class Upkeep:
 
     def _adopt(self, known: set[str], listed: list[Found]) -> None:
         self.has_listed = True
+        known -= self._dropped
+        self._dropped.clear()
         for found in listed:
             parent = labels.replica_of(found.main.labels)
             if parent and found.id not in {*known, *self._ledger.members}:
@@ -210,7 +223,7 @@ class Upkeep:
             ledger.note_failure(member, error, self._now)
             if ledger.is_halted and not was_halted:
                 halted = f"{ledger.failures} tries in a row have failed, so it buys no more TPUs."
-                ledger.note_event("halted", f"{halted} `tpuctl up {advice.ID}` tries again.", self._now)
+                ledger.note_event("halted", f"{halted} `tpuctl up {ID}` tries again.", self._now)
 
     def fail_update(self, error: TpuctlError) -> None:
         ledger = self._ledger
@@ -230,7 +243,7 @@ class Upkeep:
     def _give_up(self, replica: str, kind: str, reason: str) -> None:
         member = self._ledger.members[replica]
         if not member.trouble:
-            member.trouble = reason.replace(f" {replica}", f" {advice.ID}")
+            member.trouble = reason.replace(f" {replica}", f" {ID}")
             self._note(replica, kind, member.trouble)
 
     def _renew(self, replica: str, record: Record) -> None:
@@ -272,6 +285,6 @@ class Upkeep:
 def _for_the_user(error: TpuctlError, replica: str) -> TpuctlError:
     """Return the error with its advice aimed at the service, since only the controller knows the replica."""
     error.aftermath = None
-    error.message = error.message.replace(f" {replica}", f" {advice.ID}")
-    error.hint = error.hint and error.hint.replace(f" {replica}", f" {advice.ID}")
+    error.message = error.message.replace(f" {replica}", f" {ID}")
+    error.hint = error.hint and error.hint.replace(f" {replica}", f" {ID}")
     return error
