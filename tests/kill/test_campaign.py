@@ -1,6 +1,5 @@
 """The real process gets SIGKILL at one point after another, and another command finishes the job."""
 
-import multiprocessing
 import shutil
 import signal
 import sys
@@ -13,8 +12,6 @@ from tests.support.tools import eventually, free_port
 from tests.support.wheels import GUEST
 from tpuctl.sandbox.machines import LocalMachines
 
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([victim.__name__, "huggingface_hub.hf_api"])
 BARE = {
     "tpu": {"type": "v6e-1"},
     "install": {"method": "none", "check_devices": False},
@@ -56,13 +53,8 @@ class Campaign:
     def ours(self):
         return [queued for queued in self.cloud.resources if queued is not self.foreign]
 
-    def run(self, *args, kill_at=None, code=0):
-        output = self.cli.folder / "output"
-        process = FORKS.Process(target=victim.run, args=(args, self.cli.env, output, kill_at))
-        process.start()
-        process.join()
-        assert kill_at or process.exitcode == code, output.read_text()
-        return process.exitcode
+    def run(self, *args, kill_at=None):
+        return victim.command(self.cli, *args, kill_at=kill_at)
 
     def prepare(self, scenario):
         """Return the command to kill."""

@@ -2,6 +2,7 @@
 
 import http.client
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -14,6 +15,18 @@ from tpuctl.deployment.tpu import removal
 
 # Replacing a file, opening a connection, starting a helper, and a request being sent but not yet answered.
 EFFECTS = ("os.rename", "socket.connect", "subprocess.Popen", "campaign.sent")
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([__name__, "huggingface_hub.hf_api"])
+
+
+def command(cli, *args, kill_at=None, code=0):
+    """Run a command as this user, and return its exit status."""
+    output = cli.folder / "output"
+    process = FORKS.Process(target=run, args=(args, cli.env, output, kill_at))
+    process.start()
+    process.join()
+    assert kill_at or process.exitcode == code, output.read_text()
+    return process.exitcode
 
 
 def announce_sending(owner, method):

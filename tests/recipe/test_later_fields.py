@@ -10,10 +10,11 @@ from tpuctl.recipe.writer import as_typed
 
 RECIPE = """
 name: demo
-tpu: {type: v6e-4, zone: us-east5-b, disks: data}
+tpu: {type: v6e-4, zone: us-east5-b, disks: {name: data, mode: read-only}}
 install: {method: source, sources: {repo: "https://example.com/vllm"}, files: "/a:b"}
 serve: [{model: a/one}, {model: a/two}]
 secrets: [HF_TOKEN, {name: KEY, from: MY_KEY}]
+service: {expose: {allow: 203.0.113.7}}
 """
 SECTIONS = [
     (),
@@ -30,6 +31,10 @@ SECTIONS = [
     ("cache",),
     ("bench",),
     ("bench", "targets"),
+    ("service",),
+    ("service", "replicas"),
+    ("service", "expose"),
+    ("service", "controller"),
 ]
 in_every_section = pytest.mark.parametrize("place", SECTIONS, ids=str)
 
