@@ -2,7 +2,19 @@
 
 import sys
 
-from benchmarks import batch, commands, gateway, slices, startup, tunnel, warm_start, weights
+from benchmarks import (
+    batch,
+    commands,
+    gateway,
+    month,
+    service,
+    service_traffic,
+    slices,
+    startup,
+    tunnel,
+    warm_start,
+    weights,
+)
 
 _GROUPS = {
     "tunnel": tunnel.figures,
@@ -14,6 +26,10 @@ _GROUPS = {
     "slices": slices.figures,
     "batch": batch.figures,
     "batch-growth": batch.growth,
+    "service-traffic": service_traffic.figures,
+    "service-changes": service.changes,
+    "service-growth": service.growth,
+    "month": month.figures,
 }
 
 missed = False

@@ -60,7 +60,9 @@ def new_user() -> Iterator[Cli]:
             cli.end_processes()
 
 
-def start_server(stack: contextlib.ExitStack, port: int, *argv: object) -> None:
+def start_server(stack: contextlib.ExitStack, port: int, *argv: object) -> int:
+    """Return its process id."""
     process = stack.enter_context(subprocess.Popen(list(map(str, argv)), stderr=subprocess.DEVNULL))
     stack.callback(process.kill)
     eventually(lambda: is_listening(port))
+    return process.pid

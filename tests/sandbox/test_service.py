@@ -90,7 +90,7 @@ def test_a_preempted_replica_is_replaced_behind_the_same_url_with_no_process_on_
         so_far = len(outcomes)
         eventually(lambda: len(outcomes) > so_far + 5)
     assert [one for one in outcomes if not isinstance(one, str)] == []
-    assert len(ready(cli) & before) == 1
+    assert ready(cli) & before == {up["replicas"][0]["name"]}
     assert "preempted" in [event["kind"] for event in cli("events", "--json").json["events"]]
     assert cli("keys", "list", "--json").json["keys"][0]["requests"] == len(outcomes)
 

@@ -86,6 +86,10 @@ class BatchServer:
             self.posts.append((request.path, body))
         if (response := self.intercept(request, body)) is not None:
             return response
+        stream = web.StreamResponse() if body.get("stream") else None
+        if stream is not None:
+            await stream.prepare(request)
+            await stream.write(b"data: {}\n\n")
         if self.step:
             done = asyncio.get_running_loop().create_future()
             self._waiting.append((done, body.get("max_tokens", 1)))
@@ -93,6 +97,9 @@ class BatchServer:
             await done
         self.answered += 1
         self.last_at = time.monotonic()
+        if stream is not None:
+            await stream.write(b"data: [DONE]\n\n")
+            return stream
         return web.json_response(answer_to(request.path, body))
 
     async def _generate(self):

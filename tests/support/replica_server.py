@@ -1,4 +1,4 @@
-"""What HAProxy sees of a replica: `python replica_server.py PORT PEM KEY`. With `-` as PEM it has no TLS.
+"""What HAProxy sees of a replica: `python replica_server.py PORT PEM KEY`. With `-`, it has no TLS or key.
 
 A request's `max_tokens` chunks come `pause` seconds apart, after `delay` seconds without a byte.
 """
@@ -22,7 +22,7 @@ async def _serve(port, pem, key):
     cancelled = []
 
     async def answer(request):
-        if request.headers.get("Authorization") != f"Bearer {key}":
+        if key != "-" and request.headers.get("Authorization") != f"Bearer {key}":
             return web.Response(status=401)
         if request.method == "GET":
             return web.json_response({"port": port, "cancelled": len(cancelled)})

@@ -119,7 +119,8 @@ def _struck_by(session: Session, kind: str, name: str | None) -> list[str]:
     if not record.sandbox:
         raise UsageError(f"{record.name} is not in the sandbox.")
     if record.service and kind == "preempt":
-        return [one["id"] for one in replicas if one["labels"][labels.SERVICE] == record.id][-1:]
+        spot_last = sorted(replicas, key=lambda one: one["spot"])
+        return [one["id"] for one in spot_last if one["labels"][labels.SERVICE] == record.id][-1:]
     return [attempt.resource_id for attempt in record.wanted]
 
 

@@ -71,6 +71,11 @@ class Queued:
         return bool(self.instance) and not accelerators.lookup(self.spec["node"]["acceleratorType"])
 
     @property
+    def is_spot(self) -> bool:
+        scheduling = (self.instance or {}).get("scheduling", {})
+        return "spot" in self.body or scheduling.get("provisioningModel") == "SPOT"
+
+    @property
     def account(self) -> str:
         return str(self.spec["node"].get("serviceAccount", {}).get("email") or DEFAULT_ACCOUNT)
 

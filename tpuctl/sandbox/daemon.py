@@ -98,7 +98,13 @@ class Daemon:
             "addresses": list(self._cloud.addresses.values()),
             "faults": [asdict(fault) for fault in faults.active],
             "resources": [
-                {"id": q.id, "zone": q.zone, "state": q.state, "labels": q.spec["node"].get("labels", {})}
+                {
+                    "id": q.id,
+                    "zone": q.zone,
+                    "state": q.state,
+                    "spot": q.is_spot,
+                    "labels": q.spec["node"].get("labels", {}),
+                }
                 for q in self._cloud.resources
             ],
         }

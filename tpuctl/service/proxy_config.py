@@ -21,6 +21,8 @@ SLOTS = [f"r{number}" for number in range(1, MOST_REPLICAS + MOST_SURGE + 1)]
 LONGEST_SILENCE = 3600  # of a replica, in one answer
 
 _RETRIED_BYTES = 256 << 10  # a larger request cannot be sent a second time
+# In a burst, handshakes queue up, and giving them up would only add more. Health checks find the dead.
+_HANDSHAKE_SECONDS = 120
 _TRUST = f"verify required ca-file {REPLICA_CA} verifyhost {REPLICA_HOST}"
 _ERRORS = {
     400: ("The request is malformed, or its headers are too large.", "bad_request"),
@@ -220,6 +222,7 @@ backend replicas
   http-request set-header Authorization "Bearer {front.replica_key}"
   http-request del-header X-Api-Key
   http-reuse always
+  timeout connect {_HANDSHAKE_SECONDS}s
   retries 4
   retry-on conn-failure empty-response 503
   option redispatch 1
