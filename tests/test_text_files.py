@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from tpuctl import text_files
-from tpuctl.bench.workload import digest_of, read_prompts
+from tpuctl.bench.prompt_file import digest_of, read_prompts
 from tpuctl.errors import UsageError
 from tpuctl.jobs.submission import of_script
 from tpuctl.recipe import tree

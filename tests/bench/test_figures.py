@@ -3,8 +3,9 @@ import pytest
 
 from tpuctl.bench import costs
 from tpuctl.bench.figures import Measured, Sample, figures_of, misses
+from tpuctl.bench.prompt_file import read_prompts
 from tpuctl.bench.result import Costs, Result, Run
-from tpuctl.bench.workload import points, read_prompts
+from tpuctl.bench.workload import points
 from tpuctl.errors import UsageError
 from tpuctl.recipe.bench import Bench, Targets
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpuctl.app.app import App
-from tpuctl.bench import client, costs, report
+from tpuctl.bench import client, costs, report, saved
 from tpuctl.bench.measure import Subject, measure
 from tpuctl.bench.result import Costs, Result, Source, Variant
 from tpuctl.client.endpoint import Http
+from tpuctl.client.request_form import Prompt
 from tpuctl.errors import CheckFailedError, ServerError, TpuctlError, UsageError, as_error
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.loader import name_from
@@ -27,7 +28,9 @@ def new_result(app: App, label: str, source: Source, settings: Bench, price: flo
     )
 
 
-def of_url(app: App, http: Http, model: str | None, settings: Bench, own: list[str], result: Result) -> None:
+def of_url(
+    app: App, http: Http, model: str | None, settings: Bench, own: list[Prompt], result: Result
+) -> None:
     if settings.sweep:
         raise UsageError("A sweep restarts the server, so it needs a deployment.", "Add --set bench.sweep=")
     result.provenance = {"tpuctl": __version__, "url": http.url}
@@ -76,6 +79,7 @@ def measure_and_save(
     files = {"json": f"{stem}.json", "html": f"{stem}.html"}
     Path(files["json"]).write_text(result.masked().model_dump_json(indent=2) + "\n", encoding="utf-8")
     Path(files["html"]).write_text(report.page([result]), encoding="utf-8")
+    saved.remember(Path(files["json"]), result)
     return files, error
 
 
@@ -85,6 +89,10 @@ def _verdict(result: Result) -> TpuctlError | None:
     missed = [f"{run.title}: {miss}." for run in result.runs for miss in run.missed]
     if result.settings["at_least"] or result.settings["at_most"]:
         missed += [f"{variant.title} was not measured." for variant in result.variants if variant.error]
+    if result.settings.get("max_rate"):  # its search must pass the thresholds on the way
+        found = [variant.max_rate and variant.max_rate.rate for variant in result.variants]
+        hint = "Loosen a target, or measure a faster server."
+        return None if any(found) else CheckFailedError("No rate meets the targets.", hint)
     if missed:
         return CheckFailedError("\n".join(missed), "The thresholds are bench.at_least and bench.at_most.")
     return None

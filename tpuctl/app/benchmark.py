@@ -17,7 +17,7 @@ from tpuctl.bench.measure import Subject, measure
 from tpuctl.bench.result import Result, Variant
 from tpuctl.bench.workload import Point
 from tpuctl.client.endpoint import ANSWER_SECONDS, Http
-from tpuctl.client.request_form import RequestForm
+from tpuctl.client.request_form import Chat, Prompt, RequestForm
 from tpuctl.deployment import converge, export
 from tpuctl.deployment.core import timeline
 from tpuctl.deployment.core.deployment import Deployment
@@ -56,7 +56,7 @@ class Benchmark:
         app: App,
         deployment: Deployment,
         settings: Bench,
-        own: list[str],
+        own: list[Prompt],
         result: Result,
         model: str | None = None,
     ) -> None:
@@ -73,6 +73,9 @@ class Benchmark:
         result = self._result
         tunnel.require_server(deployment)
         deployment.require_wanted()
+        if result.source == "vm" and any(isinstance(prompt, Chat) for prompt in self._own):
+            result.source = "client"
+            result.note("`vllm bench serve` cannot send chats, so they went through the tunnel.")
         require_measurable(clients.entry_of(deployment, self._model), result.source == "vm")
         if result.source == "vm" or self._settings.sweep:
             what = "a sweep" if self._settings.sweep else "--from vm"

@@ -14,10 +14,11 @@ from tpuctl.app import bench_results, lease
 from tpuctl.app.app import App
 from tpuctl.app.benchmark import Benchmark, require_measurable
 from tpuctl.bench.measure import require_room
+from tpuctl.bench.prompt_file import read_prompts
 from tpuctl.bench.result import Result
-from tpuctl.bench.workload import read_prompts
 from tpuctl.client.endpoint import Http
 from tpuctl.client.probes import NAMES, NotOffered, Probes
+from tpuctl.client.request_form import Prompt
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import logs
 from tpuctl.deployment.serving import clients
@@ -105,7 +106,7 @@ class Smoke:
         ]
         self.cases = {name: Case(name) for name in names}
         self._deployment: Deployment | None = None
-        self._prompts: list[str] = []
+        self._prompts: list[Prompt] = []
         self._lease = contextlib.ExitStack()
         self._url: str | None = None
         self.printed: dict[str, dict[str, str]] = {}  # by case and stream

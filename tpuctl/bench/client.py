@@ -14,7 +14,7 @@ from tpuctl.bench.workload import Point
 from tpuctl.client import answers, stream
 from tpuctl.client.answers import Answer, Json
 from tpuctl.client.endpoint import Http
-from tpuctl.client.request_form import RequestForm
+from tpuctl.client.request_form import Prompt, RequestForm, text_of
 
 _SILENCE_SECONDS = 3600  # with all requests sent at once, the last waits for nearly the whole run
 _BUSY_SHARE = 0.8
@@ -64,27 +64,27 @@ class _Run:
             self._notes.add(_SATURATED)
         return Measured([task.result() for task in tasks], duration, sorted(self._notes))
 
-    async def _send(self, session: aiohttp.ClientSession, prompt: str) -> Sample:
+    async def _send(self, session: aiohttp.ClientSession, prompt: Prompt) -> Sample:
         point = self._point
         salt = None if point.settings.reuse_cache else point.salt
         body = self._form.body(prompt, point.settings.output_tokens, ignore_eos=not point.own, salt=salt)
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         async with self._slots:
             try:
-                sample = await self._stream(session, body)
+                sample = await self._stream(session, self._form.path(prompt), body)
             except (aiohttp.ClientError, TimeoutError, ValueError, TypeError) as error:
                 sample = Sample(_excerpt(f"{type(error).__name__}: {error}"))
         if not sample.error and sample.input_tokens <= 0:
             self._notes.add(_NO_USAGE)
-            sample.input_tokens = len(prompt.split())
+            sample.input_tokens = len(text_of(prompt).split())
         self._finished += 1
         self._progress(f"{self._finished} of {point.requests} requests")
         return sample
 
-    async def _stream(self, session: aiohttp.ClientSession, body: Json) -> Sample:
+    async def _stream(self, session: aiohttp.ClientSession, path: str, body: Json) -> Sample:
         timer = _Timer()
         parser = stream.StreamParser()
-        async with session.post(self._http.address(self._form.path), json=body) as response:
+        async with session.post(self._http.address(path), json=body) as response:
             if response.status != 200:
                 refusal = await response.text(errors="replace")
                 return Sample(f"HTTP {response.status}: {_excerpt(refusal)}".strip())

@@ -3,12 +3,14 @@
 import math
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpuctl.recipe.bench import STATISTICS, Bench, Targets
+from tpuctl.recipe.bench import ACCEPTED_SHARE, STATISTICS, Bench, Targets, percent_of
 
 Figures = dict[str, int | float | None]
+_OVERLOAD = 0.03  # the share of a rate by which the server may fall short of it
 
 
 @dataclass
@@ -30,7 +32,7 @@ class Sample:
         return sum(self.itls) / (self.output_tokens - 1) if self.output_tokens > 1 else 0
 
     def meets(self, targets: Targets) -> bool:
-        return all(limit is None or getattr(self, name) <= limit for name, limit in targets)
+        return all(getattr(self, name) <= limit for name, limit in targets.of_each_request.items())
 
 
 @dataclass
@@ -41,7 +43,9 @@ class Measured:
     reported: dict[str, Any] | None = None
 
 
-def figures_of(measured: Measured, targets: Targets) -> Figures:
+def figures_of(measured: Measured, targets: Targets, also: Sequence[str] = ()) -> Figures:
+    """Return the usual figures, those of the targets, and those named in `also`."""
+    asked = [name.split("_") for name in (*targets.percentiles, *also)]
     good = [sample for sample in measured.samples if not sample.error]
     accepted = sum(sample.meets(targets) for sample in good)
     read = sum(sample.input_tokens for sample in good)
@@ -64,7 +68,9 @@ def figures_of(measured: Measured, targets: Targets) -> Figures:
         "itl": [gap for sample in good for gap in sample.itls],
         "e2el": [sample.e2el for sample in good],
     }.items():
-        found |= {f"{statistic}_{name}_ms": value for statistic, value in _milliseconds(seconds).items()}
+        seconds.sort()
+        for statistic in (*STATISTICS, *(words[0] for words in asked if words[1:2] == [name])):
+            found[f"{statistic}_{name}_ms"] = _milliseconds(seconds, statistic)
     return found
 
 
@@ -84,9 +90,47 @@ def misses(figures: Figures, settings: Bench) -> list[str]:
     return found
 
 
-def _milliseconds(seconds: list[float]) -> Figures:
-    if len(seconds) < 2:
-        return dict.fromkeys(STATISTICS, seconds[0] * 1000 if seconds else None)
-    cuts = statistics.quantiles(seconds, n=100, method="inclusive")  # as NumPy's percentiles
-    values = (statistics.fmean(seconds), cuts[49], cuts[89], cuts[98])
-    return {name: value * 1000 for name, value in zip(STATISTICS, values, strict=True)}
+def missed_targets(measured: Measured, figures: Figures, targets: Targets, rate: float | str) -> list[str]:
+    """Describe why a run does not show that the server bears its rate within the targets."""
+    found = _beyond({f"{name}_ms": limit * 1000 for name, limit in targets.percentiles.items()}, figures)
+    completed = figures["completed"] or 0
+    if (figures["accepted"] or 0) < completed * ACCEPTED_SHARE:
+        found.append(
+            f"{figures['accepted']} of {completed} requests met the targets, under {ACCEPTED_SHARE:.0%}"
+        )
+    if figures["failed"]:
+        found.append(f"{figures['failed']} requests failed")
+    elif not isinstance(rate, str) and _falls_behind(measured.samples, rate):
+        found.append("the server fell behind: later requests waited longer and longer")
+    return found
+
+
+def _beyond(limits: dict[str, float], figures: Figures) -> list[str]:
+    """Answers of one token have no time between tokens, and so miss no target for that."""
+    return [
+        f"{name} is {value:,.1f}, and the target is {limit:g}"
+        for name, limit in limits.items()
+        if (value := figures.get(name)) is not None and value > limit
+    ]
+
+
+def _falls_behind(samples: list[Sample], rate: float) -> bool:
+    """Whether a queue grew from the second quarter of the run to the last. The first fills the server."""
+    quarter = len(samples) // 4
+    if not quarter:
+        return False
+    early, late = samples[quarter : 2 * quarter], samples[-quarter:]
+    growth = statistics.median(one.ttft for one in late) - statistics.median(one.ttft for one in early)
+    noise = statistics.median(one.e2el for one in early) / 10
+    return growth > max(_OVERLOAD * 2 * quarter / rate, noise)
+
+
+def _milliseconds(ordered: list[float], statistic: str) -> float | None:
+    if not ordered:
+        return None
+    if statistic == "mean":
+        return statistics.fmean(ordered) * 1000
+    place = percent_of(statistic) / 100 * (len(ordered) - 1)  # between two values, as in NumPy
+    below = int(place)
+    above = min(below + 1, len(ordered) - 1)
+    return (ordered[below] + (ordered[above] - ordered[below]) * (place - below)) * 1000

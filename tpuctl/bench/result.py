@@ -36,7 +36,8 @@ class Run(Stored):
     prefix_cache_hit_rate: float | None = None
     cost_alone: Spend | None = None
     cost_with_overhead: Spend | None = None
-    missed: list[str] = []
+    missed: list[str] = []  # thresholds
+    missed_targets: list[str] = []  # or why else the server cannot be said to bear this rate
 
     @property
     def series(self) -> str:
@@ -49,6 +50,11 @@ class Run(Stored):
         return f"{self.series}, {rate}"
 
 
+class MaxRate(Stored):
+    rate: float | None  # the highest that met the targets
+    missed_at: float | None  # the lowest that did not
+
+
 class Variant(Stored):
     """One combination of swept server flags, and how the server did with it."""
 
@@ -57,6 +63,7 @@ class Variant(Stored):
     startup_seconds: float | None = None  # None: it was running already
     error: str | None = None
     greedy: dict[str, str] = {}  # answers by prompt
+    max_rate: MaxRate | None = None
 
     @property
     def title(self) -> str:

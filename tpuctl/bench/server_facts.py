@@ -6,12 +6,12 @@ import json
 from tpuctl.agent.activity import totals
 from tpuctl.client import answers
 from tpuctl.client.endpoint import Ask
-from tpuctl.client.request_form import RequestForm
+from tpuctl.client.request_form import Prompt, RequestForm
 from tpuctl.errors import ServerError
 
 
-def greedy_answer(ask: Ask, form: RequestForm, prompt: str, tokens: int) -> str | None:
-    status, text = ask(form.path, {**form.body(prompt, tokens), "temperature": 0})
+def greedy_answer(ask: Ask, form: RequestForm, prompt: Prompt, tokens: int) -> str | None:
+    status, text = ask(form.path(prompt), {**form.body(prompt, tokens), "temperature": 0})
     with contextlib.suppress(ValueError):
         answer = answers.read(text)
         if status == 200 and answer.choice is not None:

@@ -1,7 +1,7 @@
 """Results as rows of text, for the terminal and the report alike."""
 
 from tpuctl.bench import compare
-from tpuctl.bench.result import SANDBOX_NOTICE, Result, Run, Spend
+from tpuctl.bench.result import SANDBOX_NOTICE, MaxRate, Result, Run, Spend
 from tpuctl.clock import span
 
 Rows = list[list[str]]
@@ -67,12 +67,40 @@ def problems(results: list[Result]) -> list[str]:
     return lines
 
 
+def verdicts(results: list[Result]) -> list[str]:
+    """Say how each run did against targets for a whole run, and the highest rate if it was searched for."""
+    lines = []
+    for result in results:
+        start = prefix(result, results)
+        searches = result.settings.get("max_rate")
+        if searches or result.settings.get("targets", {}).get("percentiles"):
+            lines += [
+                f"{start}{run.title}: {'; '.join(run.missed_targets) or 'meets the targets'}."
+                for run in result.runs
+                if not (searches and run.rate == "inf")
+            ]
+        for variant in result.variants:
+            if variant.max_rate:
+                flags = f"With {variant.title}: " if variant.title else ""
+                lines.append(f"{start}{flags}{_highest(variant.max_rate)}")
+    return lines
+
+
+def _highest(found: MaxRate) -> str:
+    if not found.rate:
+        lowest = f", down to {found.missed_at:g} a second" if found.missed_at else ""
+        return f"No rate meets the targets{lowest}."
+    bound = "" if found.missed_at else " No rate that was tried has missed them, so it may be higher."
+    return f"The highest rate that meets the targets is {found.rate:g} requests a second.{bound}"
+
+
 def remarks(results: list[Result]) -> list[str]:
     lines = [*map(str, compare.agreements(results)), *compare.differences(results)]
     for result in results:
         costs = result.costs
         own = [note for note in result.notes if note != SANDBOX_NOTICE]
-        limits = result.settings.get("targets", {})
+        limits = dict(result.settings.get("targets", {}))
+        limits |= limits.pop("percentiles", {})
         if targets := [f"{name} {number(limit * 1000)} ms" for name, limit in limits.items() if limit]:
             own.append(f"Targets: {', '.join(targets)}.")
         if costs.idle_seconds is not None:

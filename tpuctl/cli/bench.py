@@ -68,8 +68,15 @@ def bench(
     ] = None,
     targets: Annotated[
         list[str] | None,
-        _setting("--target", text="Such as ttft=500ms, tpot=50ms or e2el=10s.", metavar="NAME=TIME"),
+        _setting(
+            "--target",
+            text="For each request, as ttft=500ms, or for a run, as p95_tpot=50ms.",
+            metavar="NAME=TIME",
+        ),
     ] = None,
+    max_rate: Annotated[
+        bool, typer.Option("--max-rate", help="Search for the highest rate that meets the targets.")
+    ] = False,
     sweeps: Annotated[
         list[str] | None,
         _setting(
@@ -84,7 +91,7 @@ def bench(
     """Measure throughput, latency and cost, and save the results as JSON and an HTML report."""
     from tpuctl.app import bench_results
     from tpuctl.app.benchmark import Benchmark
-    from tpuctl.bench.workload import read_prompts
+    from tpuctl.bench.prompt_file import read_prompts
     from tpuctl.cli.bench_text import as_text
     from tpuctl.recipe.loader import Overrides, load
 
@@ -97,17 +104,18 @@ def bench(
         )
     if prompts and input_tokens:
         raise UsageError("--input-tokens is for random prompts, and --prompts have their own lengths.")
-    if bare := [one for one in [*(targets or []), *(sweeps or [])] if "=" not in one]:
-        raise UsageError(
-            f"{bare[0]} has no value.", "Examples: --target ttft=500ms --sweep max-num-seqs=64,128"
-        )
+    if max_rate and (rates or concurrency):
+        raise UsageError("--max-rate chooses the load by itself.", "Leave out --rates and --concurrency.")
+    if bare := [one for one in sweeps or [] if "=" not in one]:
+        raise UsageError(f"{bare[0]} has no value.", "Example: --sweep max-num-seqs=64,128")
     plain = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
     plain |= {"rates": rates, "concurrency": concurrency, "prompts": prompts}
     changes = [
         *(["bench.requests="] if prompts else []),  # one for each prompt, unless it is given too
         *(sets or []),
         *(f"bench.{key}={value}" for key, value in plain.items() if value is not None),
-        *(f"bench.targets.{target}" for listed in targets or [] for target in listed.split(",")),
+        *([f"bench.max_rate={max_rate}".lower()] if max_rate or rates else []),
+        *target_changes(targets or []),
         *(f"bench.sweep.{sweep.removeprefix('serve.args.')}" for sweep in sweeps or []),
     ]
     deployment = None if url else session.deployment(name)
@@ -173,6 +181,25 @@ def compare(
         "sandbox": any(one.sandbox for one in results),
     }
     session.result(document, as_text(results) + (f"\n\nSaved {output}" if output else ""))
+
+
+def target_changes(typed: list[str]) -> list[str]:
+    """Return each --target as a change to a recipe. People write p95_ttft, ttft_p95 and TTFT:p95."""
+    changes = []
+    for target in (target for listed in typed for target in listed.split(",")):
+        if not (found := re.fullmatch(r"([^<=]+)(?:<=|<|=)(.*)", target)):
+            raise UsageError(
+                f"{target} has no value.", "Examples: --target ttft=500ms --target p95_tpot=50ms"
+            )
+        words = re.split(r"[-_:@ ]+|\.(?!\d)", found[1].strip().lower())
+        limit = found[2].strip()
+        if words[-1] == "ms" and limit[-1:].isdigit():
+            limit += "ms"
+        words = sorted(
+            (word for word in words if word != "ms"), key=("ttft", "tpot", "itl", "e2el").__contains__
+        )
+        changes.append(f"bench.targets.{'_'.join(words)}={limit}")
+    return changes
 
 
 def _settings(base: object, changes: list[str]) -> "Bench":

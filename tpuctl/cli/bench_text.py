@@ -12,5 +12,5 @@ def as_text(results: list[Result]) -> str:
     parts.append(f"{table([[row[0], *row[-3:]] for row in rows])}\n{tables.SPEED_KEY}")
     if rows := tables.cost(results):
         parts.append(f"{table(rows)}\n{tables.COST_KEY}")
-    parts += ["\n".join(tables.problems(results)), "\n".join(tables.remarks(results))]
+    parts += ["\n".join(lines(results)) for lines in (tables.problems, tables.remarks, tables.verdicts)]
     return "\n\n".join(filter(None, parts))

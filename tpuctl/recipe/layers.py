@@ -13,6 +13,7 @@ from tpuctl.recipe.values import as_list
 
 # Here `--set` takes the value exactly as typed, whatever YAML would make of it.
 _VERBATIM = (["env"], ["tpu", "labels"], ["install", "setup"])
+_WITH_DOTS = [["bench", part] for part in ("sweep", "targets", "at_least", "at_most")]  # as in p99.9_ttft
 _FOR_AN_EXISTING_TPU = {"tpu": ("project", "zones"), "limits": ("ready",)}
 
 
@@ -76,7 +77,7 @@ def apply_set(recipe: dict[str, Any], assignment: str) -> None:
     origin = f"--set {key}"
     if path == ["tpu", "zone"]:
         path = ["tpu", "zones"]
-    if path[:2] == ["bench", "sweep"] and len(path) > 3:  # a flag's name may hold dots
+    if path[:2] in _WITH_DOTS and path[2:3] != ["percentiles"] and len(path) > 3:
         path = [*path[:2], ".".join(path[2:])]
     verbatim = path[:-1] in _VERBATIM
     value = text if verbatim else _typed_value(text, origin)

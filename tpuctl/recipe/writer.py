@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tpuctl.recipe.bench import Targets
 from tpuctl.recipe.models import Limits, Recipe
 from tpuctl.recipe.section import KEEP_LATER_FIELDS
 
@@ -16,9 +15,10 @@ def as_typed(recipe: Recipe) -> dict[str, Any]:
     for name in ("scale_down_after", "hold", "lease"):
         if name in typed.get("service", {}):
             typed["service"][name] = _duration(typed["service"][name])
-    for name, seconds in typed.get("bench", {}).get("targets", {}).items():
-        if name in Targets.model_fields:
-            typed["bench"]["targets"][name] = f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
+    targets = recipe.bench.targets
+    for name, seconds in (targets.of_each_request | targets.percentiles).items():
+        typed["bench"]["targets"].pop("percentiles", None)
+        typed["bench"]["targets"][name] = f"{seconds:.9f}".rstrip("0").rstrip(".") + "s"
     for entry, server in zip(typed.get("serve", []), recipe.serve, strict=True):
         if len(recipe.serve) > 1 or not server.kind.is_vllm:
             entry["port"] = server.port

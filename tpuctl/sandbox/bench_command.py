@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from tpuctl.bench import client, workload
+from tpuctl.bench import client, prompt_file, workload
 from tpuctl.client.endpoint import Http
 from tpuctl.client.request_form import RequestForm
 from tpuctl.recipe.bench import Bench
@@ -26,7 +26,7 @@ def main() -> None:
     settings = Bench.model_validate(
         {key: value for key, value in vars(options).items() if key in Bench.model_fields}
     )
-    (point,) = workload.points(settings, workload.read_prompts(settings))
+    (point,) = workload.points(settings, prompt_file.read_prompts(settings))
     print("This is the sandbox's stand-in for vllm bench serve.", flush=True)
     http = Http(f"{options.base_url}/v1", os.environ.get("OPENAI_API_KEY"))
     measured = client.run(
