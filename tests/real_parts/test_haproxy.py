@@ -17,6 +17,7 @@ from tests.support.services import recipe_of
 from tests.support.tools import eventually, free_port
 from tpuctl.deployment.serving import certificates
 from tpuctl.errors import ServerError
+from tpuctl.service import proxy_config
 from tpuctl.service.proxy_config import REPLICA_HOST
 
 
@@ -215,3 +216,19 @@ def test_another_machine_at_a_replicas_address_gets_no_request(front):
     front.add("stranger", pem=pem)
     front.add("a")
     assert {front.name_of(front.chat()) for _ in range(10)} == {"a"}
+
+
+def test_an_upgraded_tpuctls_configuration_is_loaded_and_one_that_is_refused_changes_nothing(
+    front, monkeypatch
+):
+    front.add("a")
+    monkeypatch.setitem(proxy_config._ERRORS, 401, ("In other words.", "invalid_api_key"))
+    front.commands.up(recipe_of())
+    assert front.chat("wrong").json()["error"]["message"] == "In other words."
+    monkeypatch.setattr(proxy_config, "_REST", "no such section")
+    with pytest.raises(ServerError, match="serves on without it"):
+        front.commands.up(recipe_of())
+    front.proxy.sync()
+    front.kill()
+    front.start()
+    assert front.chat().ok

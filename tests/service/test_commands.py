@@ -9,6 +9,7 @@ import pytest
 from tests.support.controllers import labels_of
 from tests.support.discovery import check_call
 from tpuctl.agent.limits import PARTS_KEY, deadline_in
+from tpuctl.cloud.google_cloud import GoogleCloud
 from tpuctl.deployment.core import labels
 
 ALLOW = "--allow=203.0.113.0/24"
@@ -328,3 +329,90 @@ def test_keys_of_an_exposed_deployment(world, controllers):
     assert public["key_hashes"] == [key["hash"] for key in public["keys"]]
     # The fake gateway counts nothing, like that of the first release.
     assert "cannot limit" in world("keys", "add", "slow", "--rate=1", code=2).err
+
+
+@pytest.mark.parametrize("lost", ["ledger", "controller"])
+def test_what_serves_outlives_a_failed_update_and_the_loss_of_the_loops_memory(world, controllers, lost):
+    before = {one["id"] for one in world.up().json["replicas"]}
+    world.vms.fail("server", log="no such thing")
+    if lost == "controller":
+        controllers.delete_controller()
+    world.up("tpu.type=v6e-8", code=5)
+    if lost == "ledger":
+        (controllers.home.private / "ledger.json").unlink()
+        controllers.restart_loop()
+    controllers.run(120)
+    assert controllers.home.proxy.backends.keys() == before
+
+
+def test_expose_narrows_and_closes_even_if_the_update_fails(world, controllers):
+    world.up("service.expose.allow=203.0.113.0/24")
+    world.vms.fail("server", log="no such thing")
+    world.up("service.expose.allow=203.0.113.7", "tpu.type=v6e-8", code=5)
+    rules = world.google.cloud.firewalls
+    assert [rule.get("sourceRanges") for rule in rules.values()] == [None, ["203.0.113.7/32"]]
+    world.up("tpu.type=v6e-4", code=5)
+    assert (len(rules), world("status").json["exposed_url"]) == (1, None)
+
+
+def test_a_teammates_repair_keeps_an_exposure_that_came_after_they_attached(world, controllers):
+    world.up()
+    world("attach", "demo", user="bob")
+    world.up("service.expose.allow=203.0.113.0/24")
+    assert world("up", "demo", user="bob").json["exposed_url"]
+
+
+def test_a_lost_controllers_keys_come_back_from_whoever_knows_the_latest(world, controllers):
+    world.up()
+    world("expose", ALLOW)
+    world("attach", "demo", user="bob")
+    world("keys", "add", "bobs", user="bob")
+    controllers.delete_controller()
+    assert "has no keys" in world("up", "demo").err
+    assert world("keys", "list").json["keys"] == []
+    world("up", "demo", user="bob")
+    assert [key["name"] for key in world("keys", "list").json["keys"]] == ["default", "bobs"]
+
+
+def test_a_failed_repair_keeps_a_service_that_was_never_seen_ready_here(world, controllers):
+    world("up", world.recipe, "--detach")
+    controllers.run(120)
+    controllers.delete_controller()
+    world.vms.fail("install", log="no index")
+    world("up", "demo", code=5)
+    assert (len(controllers.replicas), len(world.google.cloud.addresses)) == (2, 1)
+
+
+def test_a_new_controller_buys_nothing_while_a_zone_could_hide_its_replicas(world, controllers):
+    world.up()
+    controllers.delete_controller()
+    world.google.fault("unreachable", zone="us-east5-b")
+    world("up", "demo", "--detach")
+    controllers.run(120)
+    assert len(controllers.replicas) == 2
+    world.google.clear_faults()
+    controllers.run(120)
+    assert (revisions(world), len(controllers.replicas)) == ([("ready", 1)] * 2, 2)
+
+
+def test_down_does_not_wait_for_a_zone_that_the_service_never_used(world, controllers):
+    world.up()
+    world.google.fault("unreachable", zone="europe-west4-a")
+    world("down", "--force")
+    assert controllers.left == []
+
+
+def test_a_new_value_in_secret_manager_is_a_new_revision(world, controllers, monkeypatch):
+    secret = "secrets=[{name: MANAGED, from: 'sm://managed'}]"
+    world.up(secret)
+    world.up(secret)
+    assert revisions(world) == [("ready", 1)] * 2
+    monkeypatch.setattr(GoogleCloud, "read_secret", lambda *_: "another-made-up-value")
+    world.up(secret)
+    assert revisions(world) == [("ready", 2)] * 2
+
+
+def test_the_controllers_account_cannot_change_with_the_replicas(world, controllers):
+    world.up()
+    other = "tpu.service_account=other@my-project.iam.gserviceaccount.com"
+    assert "service.controller.service_account" in world.up(other, code=2).err

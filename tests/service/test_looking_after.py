@@ -369,3 +369,15 @@ def test_whatever_happens_it_keeps_its_bounds_cuts_nothing_and_settles(tmp_path,
     assert len(service.tpus) == 3
     assert kinds(service)["on-demand"] == rules["on_demand"]
     assert {one.place.zone for one in service.ready} <= set(tpu["zones"])
+
+
+def test_a_missed_health_check_does_not_end_the_only_replica_during_an_update(serving):
+    service = serving({"replicas": 1})
+    (old,) = service.ready
+    service.commands.up(serving_model(FAILING, {"replicas": 1}))
+    service.run(60)
+    old.is_frozen = True
+    service.run(20)
+    old.is_frozen = False
+    service.run(900)
+    assert service.ready == [old]

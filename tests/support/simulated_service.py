@@ -173,7 +173,7 @@ class SimulatedService:
         return []
 
     def listed(self):
-        return []
+        return [], []
 
     def new_name(self):
         self.bought.append(None)

@@ -15,7 +15,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.core.helpers import Helper
 from tpuctl.deployment.failure import Verdict
 from tpuctl.deployment.hosts import tunnel
-from tpuctl.deployment.serving import applied
+from tpuctl.deployment.serving import applied, gateway
 from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
 from tpuctl.plan.plan import Plan
 from tpuctl.recipe.loader import Overrides, reload
@@ -92,7 +92,7 @@ def _up(
         deployment.apply(transitions.set_made_for_a_job, False)
         with _outliving_the_terminal(deployment, options):
             phases = (_queue_and_detach if options.detach else start)(deployment, checked.plan, options)
-        if checked.plan.effective.service:
+        if checked.plan.effective.service and not gateway.public_url(deployment.record):
             app.new_api_key = rollout.apply_exposure(deployment, checked.plan)
     return deployment, phases
 

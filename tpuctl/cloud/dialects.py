@@ -6,6 +6,7 @@ from typing import Any
 
 from tpuctl.cloud import compute_wire, tpu_wire
 from tpuctl.cloud.provider import Ref, TpuRequest
+from tpuctl.recipe.tpu import Tpu
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,8 @@ DIALECTS = {
         sizes_the_boot_disk=True,
     ),
 }
+
+
+def places_of(tpu: Tpu) -> list[str]:
+    """Return the API and the zones of a recipe's TPUs, as a listing names those that it could not read."""
+    return [DIALECTS[tpu.api].title, *tpu.zones]

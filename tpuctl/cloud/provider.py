@@ -126,6 +126,11 @@ class Listing:
     hidden: Sequence[str] = ()  # APIs beside the usual one, which this account may not list
     why_hidden: str = ""  # Google's refusal, with its hint
 
+    def unread_of(self, places: Sequence[str]) -> list[str]:
+        """Return those of these zones and APIs that it does not cover. With none given, all such."""
+        regions = [place.rpartition("-")[0] for place in places]
+        return [one for one in (*self.unreachable, *self.hidden) if one in (*places, *regions) or not places]
+
 
 @dataclass(frozen=True)
 class Rule:

@@ -62,6 +62,8 @@ def remove_the_rest(deployment: Deployment, listing: Listing) -> None:
         firewall.look_for_unrecorded(deployment)
     address.release(deployment)
     firewall.remove_for_replicas(deployment)
-    if unread := [*listing.unreachable, *listing.hidden]:
+    assert record.service
+    if unread := listing.unread_of(record.service.places):
+        firewall.remove(deployment)
         raise CloudUnavailableError(f"Could not look for replicas in {', '.join(unread)}.")
     deployment.apply(transitions.set_may_have_replicas, False)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from tpuctl.preflight import network, self_delete, service_roles
 from tpuctl.preflight.check import Check, Started
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.service import Service
 from tpuctl.recipe.tpu import Disk, Tpu
 
 SECONDS = 12
@@ -27,7 +29,7 @@ def check_project(provider: Provider, recipe: Recipe) -> list[Check]:
     buckets = list(dict.fromkeys(_BUCKET.findall(json.dumps(recipe.to_json()))))[:_MOST_BUCKETS]
     work: dict[str, Callable[[], Check]] = {
         "zone": functools.partial(_zones, survey, tpu),
-        "quota": functools.partial(_quota, survey, tpu),
+        "quota": functools.partial(_quota, survey, tpu, recipe.service),
         **({} if tpu.public_ip else {"nat": functools.partial(network.check_nat, survey, tpu)}),
         **{f"data-disk {disk.name}": functools.partial(_disk, survey, disk, tpu) for disk in tpu.disks},
         **{f"bucket {name}": functools.partial(_bucket, survey, name, tpu.zones) for name in buckets},
@@ -157,7 +159,7 @@ def _capacity_doubts(tpu: Tpu) -> list[Check]:
     return found
 
 
-def _quota(survey: Survey, tpu: Tpu) -> Check:
+def _quota(survey: Survey, tpu: Tpu, service: Service | None = None) -> Check:
     """Check the quota's limit, not what is left of it. A refused create tells that, at no cost."""
     if tpu.capacity == ["reserved"]:
         return Check("quota", "pass", "A reservation brings its own quota.")
@@ -173,6 +175,17 @@ def _quota(survey: Survey, tpu: Tpu) -> Check:
         for where, pools in limits.items()
         if any(limit is None or 0 <= limit < needed for limit in pools)
     }
+    tpus = service.replicas.max + service.surge if service else 1
+    room = sum(
+        min(math.inf if limit == -1 else (limit or 0) // needed for limit in pools)
+        for pools in limits.values()
+        if pools
+    )
+    if not short and room < tpus and "reserved" not in tpu.capacity:
+        message = f"The service may need {tpus} of {tpu.type} (max and surge), and the quota allows {room:g}."
+        return Check(
+            "quota", "warning", message, "An update needs room for one more. Add zones, or ask for more."
+        )
     if not short:
         return Check("quota", "pass", f"The project's limit allows {tpu.type}: {', '.join(limits)}.")
     listed = ", ".join(f"{_in_words(pools)} for {where}" for where, pools in short.items())

@@ -38,6 +38,10 @@ def check_controller(survey: Survey, recipe: Recipe) -> Check:
         for role, permission in needed.items()
         if not any(_gives(survey, one, role, permission) for one in grants)
     ]
+    if not missing and (elsewhere := _needs_elsewhere(recipe)):
+        return Check.not_made(
+            "roles", f"that the controller's account {account} has {' and '.join(elsewhere)}."
+        )
     if not missing:
         return Check("roles", "pass", f"The controller's account {account} may look after the replicas.")
     commands = [grant_command(str(recipe.tpu.project), f"serviceAccount:{account}", role) for role in missing]
@@ -65,6 +69,21 @@ def _needs(recipe: Recipe, has_os_login: bool) -> dict[str, str]:
     if has_os_login:
         needed["roles/compute.osAdminLogin"] = "compute.instances.osAdminLogin"
     return needed
+
+
+def _needs_elsewhere(recipe: Recipe) -> list[str]:
+    """Return the controller's roles in other projects, whose policies are not read."""
+    tpu = recipe.tpu
+    usual = (f"projects/{tpu.project}/", "projects/ubuntu-os-")
+    used = {
+        "roles/compute.networkUser on the shared subnet": tpu.network,
+        "roles/compute.imageUser in the image's project": tpu.runtime_version,
+    }
+    return [
+        role
+        for role, name in used.items()
+        if name and "projects/" in name and not any(one in name for one in usual)
+    ]
 
 
 def _gives(survey: Survey, grant: Grant, role: str, permission: str) -> bool:

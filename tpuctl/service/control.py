@@ -73,6 +73,7 @@ class Control:
             serving=ledger.serving,
             update_failed=revision.number != wanted.revision,
             applied=applied,
+            places=[*wanted.places, *(member.zone for member in ledger.members.values())],
             exposure=wanted.exposure,
             key_requests=ledger.requests_by(wanted.exposure),
             usage=ledger.usage,
@@ -111,6 +112,10 @@ class Control:
                     name: value for name, value in earlier.secret_values.items() if name in new.secret_names
                 }
                 new.secret_values = {**kept, **new.secret_values}
+                digests = {
+                    name: one for name, one in earlier.managed_digests.items() if name in new.secret_names
+                }
+                new.managed_digests = {**digests, **new.managed_digests}
             same = next((one for one in latest if one and _runs_the_same(one, new) and not restarts), None)
             new.number = same.number if same else max(wanted.revisions, default=0) + 1
             if same:
@@ -190,7 +195,10 @@ class Control:
 
 
 def _runs_the_same(one: Revision, other: Revision) -> bool:
-    return (one.fingerprint, one.secret_values) == (other.fingerprint, other.secret_values)
+    return all(
+        getattr(one, part) == getattr(other, part)
+        for part in ("fingerprint", "secret_values", "managed_digests")
+    )
 
 
 def _ask_for(wanted: Wanted, revision: int, token: str) -> None:

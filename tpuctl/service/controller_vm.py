@@ -12,7 +12,8 @@ from tpuctl.state.record import Record
 
 IMAGE = "projects/debian-cloud/global/images/family/debian-12"
 _FIXED_AT_CREATION = (
-    "service.controller.",
+    "service.controller.machine",
+    "service.controller.zone",
     "tpu.project",
     "tpu.network",
     "tpu.public_ip",
@@ -55,4 +56,15 @@ def require_it_can_change(record: Record, recipe: Recipe, now: datetime) -> None
             f"{record.name} already has a controller, and these cannot change on one that exists:{listed}",
             f"Nothing was changed. Use another --name, or `tpuctl down {record.id} --force` first.",
         )
+    account = record.effective.controller_account
+    if account != recipe.controller_account and (account or not _names_the_default(recipe)):
+        raise RecipeError(
+            f"The controller runs as {account or 'the default account'}, and that cannot change.",
+            "Nothing was changed. To give only the replicas another account, name the controller's "
+            "in service.controller.service_account.",
+        )
     limits.require_reachable_deadline(record, recipe, now)
+
+
+def _names_the_default(recipe: Recipe) -> bool:
+    return str(recipe.controller_account).endswith("-compute@developer.gserviceaccount.com")

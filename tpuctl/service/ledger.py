@@ -51,6 +51,7 @@ class Ledger(Stored):
     previous: int | None = None  # the one before, for `rollback`
     attempt: str = ""
     attempt_at: float = 0
+    strays_until: float = 0  # replicas that it has lost track of may live this long
     update_failed: bool = False
     failures: int = 0
     failed_at: float = 0

@@ -72,6 +72,8 @@ class Loop:
         wanted = self._home.wanted()
         ledger = self.ledger
         if self._ticked_at is None:
+            if not ledger.attempt and (wanted.has_predecessor or self._home.progress().seen_at):
+                self._upkeep.expect_strays()
             self._upkeep.take_in_records()
             self._ticked_at = now
         if ledger.attempt != wanted.attempt:
@@ -139,6 +141,7 @@ class Loop:
             member.may_bill,
             member.draining_since,
             _rotate_at(record),
+            member.was_found,
         )
 
     def _follow_the_update(self, wanted: Wanted, seen: list[Replica], now: float) -> None:

@@ -25,6 +25,7 @@ class Replica:
     may_bill: bool = True  # False once Google has said that its TPU has ended
     draining_since: float | None = None
     rotate_at: float | None = None  # in time before Google ends it
+    was_found: bool = False  # by its labels. It may be serving, whatever its state says
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,11 @@ def _due(goal: Goal, live: Sequence[Replica], setbacks: Setbacks, now: float) ->
 
 def _allowed(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> int:
     """Return how many replicas may be there: the target, and a successor for some that are due."""
-    return goal.target + min(goal.surge, sum(one.state == "ready" and one.id in due for one in live))
+    return goal.target + min(goal.surge, sum(_has_served(one) and one.id in due for one in live))
+
+
+def _has_served(replica: Replica) -> bool:
+    return replica.state in ("ready", "unhealthy") or replica.was_found
 
 
 def _surplus(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> list[Drain | Delete]:
@@ -140,10 +145,14 @@ def _surplus(goal: Goal, live: Sequence[Replica], due: dict[str, _Due]) -> list[
         *([goal.fallback.revision] if _can_fall_back(goal, live) and goal.fallback else []),
     }
     unready = [one for one in live if one.state != "ready"]
-    actions += [Delete(one.id, due[one.id].reason) for one in unready if one.revision not in revisions]
-    unready = [one for one in unready if one.revision in revisions]
+    outdated = [one for one in unready if one.revision not in revisions and not _has_served(one)]
+    actions += [Delete(one.id, due[one.id].reason) for one in outdated]
+    # One that was found is drained if need be, once it has been reached.
+    unready = [
+        one for one in unready if one not in outdated and (one.state == "unhealthy" or not one.was_found)
+    ]
     unready.sort(key=lambda one: (one.revision == goal.wanted.revision, _LEAST_USEFUL_FIRST.index(one.state)))
-    too_many = len(ready) + len(unready) - _allowed(goal, ready, due)
+    too_many = len(ready) + len(unready) - _allowed(goal, [*ready, *unready], due)
     return [*actions, *(Delete(one.id, goal.why) for one in unready[: max(too_many, 0)])]
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tpuctl.agent.protocol import fingerprint
 from tpuctl.clock import Clock
 from tpuctl.errors import ServerError
 from tpuctl.service import proxy_config
@@ -30,6 +31,9 @@ class ProxyDownError(ServerError):
 class _State(Stored):
     front: Front | None = None
     backends: dict[str, Backend] = {}  # by the replica's id
+    loaded: str = (
+        ""  # a digest of what needs a reload. An upgraded tpuctl may render the same front otherwise
+    )
 
 
 @dataclass
@@ -97,7 +101,8 @@ class Proxy:
         """Tell HAProxy of every replica and key again, in case that a change was cut short."""
         with self._lock():
             state = self._load()
-            self._write_files(state)
+            if state.loaded == fingerprint(_fixed_part(state)):
+                self._write_files(state)
             self._tell_workers(state, None)
 
     def write(self, name: str, text: str) -> None:
@@ -118,10 +123,13 @@ class Proxy:
             before = self._load()
             state = before.model_copy(deep=True)
             yield state
+            earlier_files = {name: self._read(name) for name in self._files(state)}
             self._write_files(state)
+            state.loaded = fingerprint(_fixed_part(state))
             with contextlib.suppress(ProxyDownError):
-                if _fixed_part(state) != _fixed_part(before) and not self._reload():
-                    self._write_files(before)
+                if state.loaded != before.loaded and not self._reload():
+                    for name, text in earlier_files.items():
+                        self.write(name, text)
                     self._reload()
                     raise ServerError(
                         "HAProxy does not start with this change, so it serves on without it.",
@@ -130,13 +138,20 @@ class Proxy:
                 self._tell_workers(state, before)
             write_atomically(self.folder / "state.json", state.model_dump_json().encode())
 
+    def _read(self, name: str) -> str:
+        path = self.folder / name
+        return path.read_bytes().decode() if path.exists() else ""
+
     def _write_files(self, state: _State) -> None:
+        for name, text in self._files(state).items():
+            self.write(name, text)
+
+    def _files(self, state: _State) -> dict[str, str]:
         assert state.front
         files = proxy_config.fixed_files(state.front)
         for name, entries in proxy_config.maps(state.front, state.backends).items():
             files[name] = "".join(f"{key} {value}\n" for key, value in entries.items())
-        for name, text in {**files, CONFIG_FILE: proxy_config.render(state.front, state.backends)}.items():
-            self.write(name, text)
+        return {**files, CONFIG_FILE: proxy_config.render(state.front, state.backends)}
 
     def _reload(self) -> bool:
         """Return whether a new process has taken over. The old one finishes its answers."""

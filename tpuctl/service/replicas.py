@@ -79,14 +79,14 @@ class Replicas:
     def recorded(self) -> list[Record]:
         return self._context.store.all()
 
-    def listed(self) -> list[Found]:
-        """Return the replicas that Google has, by their labels."""
+    def listed(self) -> tuple[list[Found], list[str]]:
+        """Return the replicas that Google has, by their labels, and their places that it could not list."""
         listing = self._context.cloud(self._target).list_all()
         by_id: dict[str, Found] = {}
         for one in sorted(listing.resources, key=lambda one: one.is_alive):
             if labels.is_replica_of(one, self._home.wanted().id):
                 by_id.setdefault(one.labels[labels.ID], Found(self._target)).resources.append(one)
-        return list(by_id.values())
+        return list(by_id.values()), listing.unread_of(self._home.wanted().places)
 
     def new_name(self) -> tuple[str, str]:
         """Return an id and a name for a replica."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tpuctl import errors
+from tpuctl.cloud.dialects import places_of
 from tpuctl.deployment import converge, replacement
 from tpuctl.deployment.core import timeline
 from tpuctl.deployment.core.deployment import Deployment
@@ -48,7 +49,9 @@ def up(
             controller_vm.require_it_can_change(deployment.record, plan.effective, deployment.clock.now())
         # One that a detached `up` has left serving may never have been seen ready here.
         was_handed_over = deployment.record.service and deployment.record.service.may_have_replicas
-        policy = "keep" if was_handed_over and not (needs_new or resumes) else policy
+        if was_handed_over and needs_new:
+            deployment.apply(transitions.note_service_in_use, deployment.clock.now())
+        policy = "keep" if was_handed_over and not resumes else policy
         with cleaning_up(deployment, policy, resumes), timeline.recording(deployment) as phases:
             converge.store_plan(deployment, plan)
             _acquire_controller(deployment, plan, needs_new)
@@ -96,14 +99,11 @@ def catch_up(deployment: Deployment, is_from_record: bool) -> None:
 
 
 def apply_exposure(deployment: Deployment, plan: Plan) -> str | None:
-    """Open the service as `service.expose` says, or close it if that was removed. Return a new key."""
+    """Open the service as `service.expose` says, and return the key if that is new."""
     wanted = plan.effective.service and plan.effective.service.expose
     if wanted:
         own_files = [path for path in (wanted.cert, wanted.key) if path]
         return expose.expose(deployment, expose.Wanted(wanted.ranges, wanted.port, own_files, new_key=False))
-    if plan.before and plan.before.effective_json["service"]["expose"]:
-        expose.stop(deployment)
-        deployment.context.say("`service.expose` was removed, so it is no longer exposed.")
     return None
 
 
@@ -137,16 +137,29 @@ def _acquire_controller(deployment: Deployment, plan: Plan, is_new: bool) -> Non
 def _hand_over(deployment: Deployment, plan: Plan, controller: Controller, vm: Vm, restarts: bool) -> None:
     record = deployment.record
     revision = Revision.of(plan)
-    known = record.exposure
-    is_new = not controller.report()
+    assert record.service and plan.effective.service
+    has_predecessor = record.service.may_have_replicas
+    earlier = controller.report()
+    was_exposed = (
+        earlier.applied["effective"] if earlier else plan.before and plan.before.effective_json
+    ) or {}
+    is_closing = bool(was_exposed.get("service", {}).get("expose")) and not plan.effective.service.expose
+    if is_closing and earlier:  # first, so that it is closed whatever becomes of the update
+        _close(deployment)
     if revision.upload_digests and not controller.has_files(revision.upload_digests):
         _send_files(deployment, plan, controller, vm)
     deployment.apply(transitions.set_may_have_replicas, True)
+    deployment.apply(transitions.add_replica_places, places_of(plan.effective.tpu))
     deployment.require_wanted()
     identity = {"id": record.id, "name": record.name, "owner": record.owner, "project": record.project}
     controller.set(
         {
-            "identity": {**identity, "sandbox": record.sandbox, "port": plan.effective.serve[0].port},
+            "identity": {
+                **identity,
+                "sandbox": record.sandbox,
+                "port": plan.effective.serve[0].port,
+                "has_predecessor": has_predecessor,
+            },
             "revision": revision.model_dump(mode="json"),
             "service": revision.effective["service"],
             "token": secrets.token_hex(8),
@@ -155,8 +168,17 @@ def _hand_over(deployment: Deployment, plan: Plan, controller: Controller, vm: V
         }
     )
     controller.catch_up()
-    if is_new and known:
-        expose.restore(deployment, controller, known)
+    if lost := deployment.record.service and deployment.record.service.lost_exposure:
+        expose.restore(deployment, controller, lost)
+    if is_closing and not earlier:
+        _close(deployment)
+    if (exposure := deployment.record.exposure) and exposure.allow:  # a narrower `allow` must not wait either
+        apply_exposure(deployment, plan)
+
+
+def _close(deployment: Deployment) -> None:
+    expose.stop(deployment)
+    deployment.context.say("`service.expose` was removed, so it is no longer exposed.")
 
 
 def _send_files(deployment: Deployment, plan: Plan, controller: Controller, vm: Vm) -> None:

@@ -60,7 +60,11 @@ class Upkeep:
             if not record and (member.joined_at or member.was_found) and not self._errands.under_way(replica):
                 del self._ledger.members[replica]
                 self._dropped.add(replica)
-                self.has_listed = False
+                self.expect_strays()
+
+    def expect_strays(self) -> None:
+        self.has_listed = False
+        self._ledger.strays_until = self._now + self._home.wanted().rules.lease
 
     def look_for_strays(self) -> None:
         """List the replicas by their labels, and take over those that the ledger lacks."""
@@ -121,8 +125,13 @@ class Upkeep:
             if is_steady and member.started_at >= self._ledger.failed_at:
                 self._ledger.forgive()
 
-    def _adopt(self, known: set[str], listed: list[Found]) -> None:
-        self.has_listed = True
+    def _adopt(self, known: set[str], listing: tuple[list[Found], list[str]]) -> None:
+        listed, unread = listing
+        if not unread:
+            self._ledger.strays_until = 0
+        self.has_listed = self._now >= self._ledger.strays_until
+        if not self.has_listed:
+            self._context.warn(f"It buys nothing until it has looked for replicas in {', '.join(unread)}.")
         known -= self._dropped
         self._dropped.clear()
         for found in listed:
@@ -132,8 +141,9 @@ class Upkeep:
                 self._add_found(found.id, found.name, parent, main.accelerator, main.ref.zone, main.capacity)
                 work = functools.partial(self._replicas.adopt, found)
                 self._errands.start((found.id, "adopt"), work, lambda _: None, self._warn, 0)
-        for replica in self._home.proxy.backends.keys() - self._ledger.members.keys():
-            self._home.proxy.remove(replica)
+        if self.has_listed:
+            for replica in self._home.proxy.backends.keys() - self._ledger.members.keys():
+                self._home.proxy.remove(replica)
 
     def _add_found(
         self, replica: str, name: str, parent: ReplicaOf, accelerator: str, zone: str, capacity: str
@@ -161,6 +171,9 @@ class Upkeep:
             one.joined_at and one.revision == member.revision for one in self._ledger.members.values()
         )
         member.joined_at = self._now
+        is_earlier = member.revision in self._home.wanted().revisions.keys() - {self._home.wanted().revision}
+        if is_earlier and self._ledger.serving is None:  # the ledger was lost, during or after an update
+            self._ledger.serving = member.revision
         self._ledger.note_grant(member.place)
         self._note(record.id, "ready", "It has answered, and gets requests.")
         with self._home.changing() as wanted:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from tpuctl.agent.protocol import fingerprint
+from tpuctl.cloud.dialects import places_of
 from tpuctl.plan.plan import Plan
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe.loader import reload
@@ -33,6 +34,7 @@ class Revision(Stored):
     facts: dict[str, ModelFacts]
     secret_names: list[str]
     secret_values: dict[str, str] = Field(repr=False)  # but for those in Secret Manager
+    managed_digests: dict[str, str] = Field(default={}, repr=False)  # of those, to notice a new version
     needs_token: list[str]
     upload_digests: list[str]
     checks_flags: bool
@@ -50,6 +52,9 @@ class Revision(Stored):
             facts=dict(plan.facts),
             secret_names=list(plan.secret_names),
             secret_values={name: value for name, value in plan.secret_values.items() if name not in managed},
+            managed_digests={
+                name: fingerprint(value) for name, value in plan.secret_values.items() if name in managed
+            },
             needs_token=list(plan.needs_token),
             upload_digests=list(plan.upload_digests),
             checks_flags=plan.checks_flags,
@@ -77,6 +82,7 @@ class Wanted(Stored):
     owner: str  # the user's, which every replica carries
     project: str
     sandbox: bool
+    has_predecessor: bool = False  # an earlier controller may have left replicas
     port: int  # where the tunnel leads
     replica_key: str = Field(repr=False)
     service: dict[str, Any]
@@ -92,6 +98,10 @@ class Wanted(Stored):
     @functools.cached_property
     def rules(self) -> Service:
         return Service.model_validate(Service.mark_later_fields(self.service))
+
+    @property
+    def places(self) -> list[str]:
+        return [place for revision in self.revisions.values() for place in places_of(revision.recipe.tpu)]
 
 
 def files_folder(home: Path, digests: list[str]) -> Path:

@@ -135,6 +135,8 @@ class ServiceParts(Stored):
     address: AddressRecord | None = None
     replica_rule: RuleRecord | None = None  # lets the controller reach the replicas
     may_have_replicas: bool = False  # the controller records them, and their labels name the service
+    places: list[str] = []  # the APIs and zones in which it has had replicas, as far as this machine knows
+    lost_exposure: "Exposure | None" = None  # of an earlier controller, to be given to the present one
 
 
 class ReplicaOf(Stored):

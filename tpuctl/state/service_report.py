@@ -51,6 +51,7 @@ class Report(Progress):
     serving: int | None  # the latest revision that has answered
     update_failed: bool
     applied: dict[str, Any]  # the fields of the record, for the recipe that it runs
+    places: list[str] = []  # the APIs and zones of its revisions and replicas
     exposure: Exposure | None
     key_requests: dict[str, int]  # by the key's name
     usage: list[Usage]

@@ -568,6 +568,8 @@ def set_gateway_port(record: Record, port: int | None) -> None:
 
 
 def set_exposure(record: Record, exposure: Exposure | None) -> None:
+    if record.service:  # whose exposure, once it has one, ends only with its controller
+        record.service.lost_exposure = None if exposure else record.exposure or record.service.lost_exposure
     record.exposure = exposure
 
 
@@ -602,6 +604,15 @@ def set_may_have_replicas(record: Record, may_have: bool) -> None:
     _parts(record).may_have_replicas = may_have
 
 
+def add_replica_places(record: Record, places: Sequence[str]) -> None:
+    _parts(record).places = sorted({*_parts(record).places, *places})
+
+
+def note_service_in_use(record: Record, now: datetime) -> None:
+    """Keep a failure from deleting a service that a detached `up` has left serving, unseen here."""
+    record.ready_at = record.ready_at or now
+
+
 def add_replicas(record: Record, attempts: Sequence[Attempt]) -> None:
     """Record the requests of a service's replicas, so that they are deleted with it."""
     add_found(record, [one.model_copy(update={"is_replica": True, "withdrawn": "lost"}) for one in attempts])
@@ -619,7 +630,10 @@ def take_service_recipe(record: Record, applied: Mapping[str, Any]) -> None:
     for field in ("requested_json", "effective_json"):
         recipe = getattr(theirs, field)
         merged = {**_with_own_parts(recipe, getattr(record, field)), "tpu": recipe["tpu"]}
-        merged["service"] = {**recipe["service"], "expose": getattr(record, field)["service"]["expose"]}
+        own = getattr(record, field)["service"]["expose"] or {}
+        files = {name: own.get(name) for name in ("cert", "key")}  # paths of this machine
+        expose = recipe["service"]["expose"]
+        merged["service"] = {**recipe["service"], "expose": expose and {**expose, **files}}
         setattr(record, field, merged)
     record.uploaded_elsewhere |= theirs.upload_digests != record.upload_digests
     for field in ("pins", "model_facts", "upload_digests"):

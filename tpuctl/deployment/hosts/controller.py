@@ -34,6 +34,7 @@ class Controller:
             ):
                 deployment.apply(transitions.set_exposure, report.exposure)
                 deployment.apply(transitions.take_service_recipe, report.applied)
+                deployment.apply(transitions.add_replica_places, report.places)
         return report
 
     def require_report(self) -> Report:

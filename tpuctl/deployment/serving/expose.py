@@ -68,13 +68,13 @@ def expose(deployment: Deployment, wanted: Wanted) -> str | None:
 
 def restore(deployment: Deployment, controller: Controller, known: Exposure) -> None:
     """Give a service's new controller the keys and the exposure that this machine knew of the last one."""
-    try:
-        if not (known.allow and firewall.is_for(deployment, known.key_hashes)):
-            raise UsageError("Another machine may have changed them.")
-        exposure, tls = gateway.with_certificate(deployment, known)
-    except TpuctlError as error:
-        deployment.context.warn(f"The new controller is not exposed, and has no keys. {error.message}")
+    if not (known.allow and firewall.is_for(deployment, known.key_hashes)):
+        deployment.context.warn(
+            "The new controller is not exposed, and has no keys: another machine may have changed them. "
+            "If it was exposed, `tpuctl up <id>` on the machine that changed them last brings them back."
+        )
         return
+    exposure, tls = gateway.with_certificate(deployment, known)
     controller.expose(exposure, tls, before=None)
     gateway.note_exposure(deployment, exposure)
     if exposure.certificate:
