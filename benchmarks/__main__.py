@@ -5,8 +5,10 @@ import sys
 from benchmarks import (
     batch,
     commands,
+    estimates,
     gateway,
     month,
+    search,
     service,
     service_traffic,
     slices,
@@ -30,6 +32,8 @@ _GROUPS = {
     "service-changes": service.changes,
     "service-growth": service.growth,
     "month": month.figures,
+    "estimates": estimates.figures,
+    "search": search.figures,
 }
 
 missed = False

@@ -416,3 +416,40 @@ def test_the_controllers_account_cannot_change_with_the_replicas(world, controll
     world.up()
     other = "tpu.service_account=other@my-project.iam.gserviceaccount.com"
     assert "service.controller.service_account" in world.up(other, code=2).err
+
+
+def test_a_move_to_a_zone_that_refuses_is_a_failed_update(world, controllers):
+    before = {one["id"] for one in world.up().json["replicas"]}
+    world.google.fault("quota", zone="us-central1-b")
+    assert "and 1 serves on" in world.up("tpu.zones=us-central1-b", code=4).json["error"]["message"]
+    assert {one["id"] for one in world("rollback").json["replicas"]} == before
+
+
+def test_up_waits_for_a_new_floor(world, controllers):
+    world.up()
+    assert [
+        one["capacity"] for one in world.up("service.on_demand=2").json["replicas"] if one["state"] == "ready"
+    ] == ["on-demand"] * 2
+
+
+def test_a_revision_that_no_replica_has_tried_is_said_to_be_so(world, controllers):
+    world.up()
+    assert "has not been tried" in world.up("service.replicas=0", "tpu.type=v6e-4").err
+
+
+def test_a_teammates_commands_follow_a_new_controller(world, controllers):
+    world.up()
+    world("attach", "demo", user="bob")
+    world("attach", "demo", user="cy")
+    controllers.delete_controller()
+    world("up", "demo")
+    assert len(world("scale", "3", user="bob").json["replicas"]) == 3
+    assert world("keys", "list", user="cy").json["keys"] == []
+
+
+def test_list_does_not_call_a_service_ready_whose_replicas_have_all_gone(world, controllers):
+    world.up()
+    for one in controllers.replicas:
+        world.google.cloud.delete(one, force=True)
+    world.wait(60)
+    assert world("list").json["deployments"][0]["state"] == "unknown"

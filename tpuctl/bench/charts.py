@@ -1,7 +1,7 @@
-"""The report's two kinds of chart, as SVG."""
+"""The reports' charts, as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 
@@ -17,6 +17,8 @@ _HEIGHT = 300
 _LEFT_MARGIN = 64
 _BOTTOM_MARGIN = 44
 _MARGIN = 24
+_RIGHT = _WIDTH - _MARGIN
+_FLOOR = _HEIGHT - _BOTTOM_MARGIN
 _ROW_HEIGHT = 24
 _NAMES_WIDTH = 190
 _BARS_WIDTH = 680
@@ -38,34 +40,65 @@ def stroke(series: int) -> str:
     return f'stroke="{colour(series)}" stroke-width="2" stroke-dasharray="{dashes}"'
 
 
+class _Axes:
+    """Two axes from zero, and where a value lies on each."""
+
+    def __init__(self, highest_x: float, highest_y: float) -> None:
+        self._x_ticks = _ticks(highest_x)
+        self._y_ticks = _ticks(highest_y)
+
+    def across(self, x: float) -> float:
+        return round(_LEFT_MARGIN + x / self._x_ticks[-1] * (_RIGHT - _LEFT_MARGIN), 1)
+
+    def up(self, y: float) -> float:
+        return round(_FLOOR - y / self._y_ticks[-1] * (_FLOOR - _MARGIN / 2), 1)
+
+    def level(self, y: float, style: str) -> str:
+        return f'<line {style} x1="{_LEFT_MARGIN}" x2="{_RIGHT}" y1="{self.up(y)}" y2="{self.up(y)}"/>'
+
+    def figure(self, x_title: str, y_title: str, drawn: list[str]) -> str:
+        parts = [_text(self.across(x), _FLOOR + 16, number(x), "middle") for x in self._x_ticks]
+        for y in self._y_ticks:
+            parts += [
+                self.level(y, 'class="grid"'),
+                _text(_LEFT_MARGIN - 8, self.up(y) + 4, number(y), "end"),
+            ]
+        parts.append(_text((_LEFT_MARGIN + _RIGHT) / 2, _HEIGHT - 6, x_title, "middle"))
+        svg = _svg(_WIDTH, _HEIGHT, y_title, [*parts, *drawn])
+        return f"<figure><figcaption>{escape(y_title)}</figcaption>{svg}</figure>"
+
+
 def curves(series: Sequence[Sequence[Dot]], x_title: str, y_title: str) -> str:
-    x_ticks = _ticks(max((dot.x for dots in series for dot in dots), default=0))
-    y_ticks = _ticks(max((dot.y for dots in series for dot in dots), default=0))
-    right = _WIDTH - _MARGIN
-    floor = _HEIGHT - _BOTTOM_MARGIN
-
-    def across(x: float) -> float:
-        return round(_LEFT_MARGIN + x / x_ticks[-1] * (right - _LEFT_MARGIN), 1)
-
-    def up(y: float) -> float:
-        return round(floor - y / y_ticks[-1] * (floor - _MARGIN / 2), 1)
-
-    parts = [_text(across(x), floor + 16, number(x), "middle") for x in x_ticks]
-    for y in y_ticks:
-        parts.append(f'<line class="grid" x1="{_LEFT_MARGIN}" x2="{right}" y1="{up(y)}" y2="{up(y)}"/>')
-        parts.append(_text(_LEFT_MARGIN - 8, up(y) + 4, number(y), "end"))
-    parts.append(_text((_LEFT_MARGIN + right) / 2, _HEIGHT - 6, x_title, "middle"))
+    every = [dot for dots in series for dot in dots]
+    axes = _Axes(max((dot.x for dot in every), default=0), max((dot.y for dot in every), default=0))
+    parts = []
     for index, dots in enumerate(series):
-        path = " ".join(f"{across(dot.x)},{up(dot.y)}" for dot in dots)
+        path = " ".join(f"{axes.across(dot.x)},{axes.up(dot.y)}" for dot in dots)
         parts.append(f'<polyline points="{path}" fill="none" {stroke(index)}/>')
         parts += [
-            f'<circle cx="{across(dot.x)}" cy="{up(dot.y)}" r="4.5" fill="{colour(index)}">'
+            f'<circle cx="{axes.across(dot.x)}" cy="{axes.up(dot.y)}" r="4.5" fill="{colour(index)}">'
             f"<title>{escape(dot.title)}: {number(dot.y)} ms at {number(dot.x)} tokens/s</title></circle>"
             for dot in dots
         ]
-    return (
-        f"<figure><figcaption>{escape(y_title)}</figcaption>{_svg(_WIDTH, _HEIGHT, y_title, parts)}</figure>"
+    return axes.figure(x_title, y_title, parts)
+
+
+def scatter(groups: Mapping[str, Sequence[Dot]], x_title: str, y_title: str, target: float | None) -> str:
+    """Draw each group's dots with its name as their CSS class, and a line at the target."""
+    every = [dot for dots in groups.values() for dot in dots]
+    axes = _Axes(
+        max((dot.x for dot in every), default=0), max([target or 0, *(dot.y for dot in every)]) * 1.05
     )
+    parts = []
+    if target:
+        parts += [axes.level(target, 'class="target"'), _text(_RIGHT, axes.up(target) - 5, "target", "end")]
+    for kind, dots in groups.items():
+        parts += [
+            f'<circle class="{kind}" cx="{axes.across(dot.x)}" cy="{axes.up(dot.y)}" r="5">'
+            f"<title>{escape(dot.title)}</title></circle>"
+            for dot in dots
+        ]
+    return axes.figure(x_title, y_title, parts)
 
 
 def timeline(phases: Sequence[Phase]) -> str:

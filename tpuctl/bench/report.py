@@ -23,16 +23,23 @@ _PLOTS = {
 }
 
 
-def page(results: list[Result]) -> str:
-    results = [result.masked() for result in results]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tpuctl.bench", "templates"),
+def templates(*packages: str) -> jinja2.Environment:
+    """Return the templates of these packages, which may use the parts of this one's."""
+    return jinja2.Environment(
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader(name, "templates") for name in (*packages, "tpuctl.bench")]
+        ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+
+
+def page(results: list[Result]) -> str:
+    results = [result.masked() for result in results]
+    environment = templates()
     environment.filters.update(rfc3339=rfc3339, provenance=_provenance, as_text=_as_text)
     series = _series(results)
     plots = [

@@ -124,7 +124,7 @@ def bench(
     )
     if recipe:
         base = load(recipe, Overrides(), paths.defaults_file()).to_json()["bench"]
-    settings = _settings(base, changes)
+    settings = settings_of(base, changes)
     own = read_prompts(settings)
     if deployment:
         side = side or (Side.client if deployment.record.service else Side.vm)
@@ -202,12 +202,12 @@ def target_changes(typed: list[str]) -> list[str]:
     return changes
 
 
-def _settings(base: object, changes: list[str]) -> "Bench":
+def settings_of(base: object, changes: list[str], command: str = "bench") -> "Bench":
     from tpuctl.recipe.loader import Overrides, reload
 
     try:
         return reload({"name": "bench", "tpu": {"type": "v6e-1"}, "bench": base}, Overrides(changes)).bench
     except RecipeError as error:
         raise UsageError(
-            re.sub(r"(the recipe|--set \S+): ", "", error.message), "See `tpuctl bench --help`."
+            re.sub(r"(the recipe|--set \S+): ", "", error.message), f"See `tpuctl {command} --help`."
         ) from None

@@ -49,7 +49,7 @@ def add(
 @with_session
 def list_keys(session: Session, name: options.Name = None) -> None:
     """Show each key's name, rate limit and count of requests."""
-    _show(session, session.deployment(name))
+    _show(session, _deployment(session, name))
 
 
 @app.command()
@@ -67,7 +67,15 @@ def revoke(session: Session, words: Words) -> None:
 def _choose(session: Session, words: list[str]) -> tuple["Deployment", str]:
     if len(words) > 2:
         raise UsageError("Give one key at a time.", "Example: tpuctl keys add my-service search-team")
-    return session.deployment(words[0] if len(words) == 2 else None), words[-1]
+    return _deployment(session, words[0] if len(words) == 2 else None), words[-1]
+
+
+def _deployment(session: Session, name: str | None) -> "Deployment":
+    from tpuctl.deployment import attach
+
+    deployment = session.deployment(name)
+    attach.follow_if_replaced(deployment)
+    return deployment
 
 
 def _show(session: Session, deployment: "Deployment") -> None:

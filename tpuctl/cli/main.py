@@ -12,6 +12,7 @@ from tpuctl.cli import (
     connect,
     deploy,
     doctor,
+    estimate,
     evaluate,
     expose,
     init,
@@ -25,8 +26,10 @@ from tpuctl.cli import (
     report,
     sandbox,
     service,
+    size,
     smoke,
     teardown,
+    tpu_types,
 )
 from tpuctl.cli.groups import Commands
 from tpuctl.cli.session import Session, raise_on_signals, speed_up_imports
@@ -68,6 +71,9 @@ app.command(cls=connect.TakesCommand)(smoke.smoke)
 app.command("run", cls=connect.TakesCommand)(jobs.run_script)
 app.command()(batch.batch)
 app.command()(init.init)
+app.command()(estimate.estimate)
+app.command()(size.size)
+app.command("types")(tpu_types.list_types)
 app.command()(recipes.recipes)
 app.command()(recipes.schema)
 app.command()(recipes.validate)

@@ -59,6 +59,8 @@ def _service_rows(summary: "Summary") -> dict[str, str | None]:
         ready = sum(replica["state"] == "ready" for replica in summary.replicas)
         bounds = f" ({service['min']} to {service['max']})" if service["min"] < service["max"] else ""
         rows["replicas"] = f"{ready} ready, {service['target']} wanted{bounds}"
+        if not service["loop_runs"]:
+            rows["replicas"] = f"as the loop last saw them: {rows['replicas']}"
         rows["revision"] = service["serving_revision"] and str(service["serving_revision"])
         if service["under_way"] is not None:
             rows["requests"] = f"{service['under_way']} under way, {service['held']} held"

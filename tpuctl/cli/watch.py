@@ -13,6 +13,8 @@ from tpuctl.deployment.watch import Reading, readings, service_readings
 from tpuctl.display import output
 from tpuctl.display.text import table
 
+_OF_A_SERVICE = ("name", "sandbox", "state", "replicas", "revision", "requests", "cost")
+
 
 def watch(session: Session, deployment: Deployment, interval: float) -> None:
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
@@ -28,6 +30,9 @@ def watch(session: Session, deployment: Deployment, interval: float) -> None:
     with output.redrawn() as draw:
         for summary, load in _views(deployment, interval):
             rows = {**status_rows(session, deployment, summary), **load}
+            if summary.service:  # the top of the screen is what stays in view
+                rows = {key: rows[key] for key in _OF_A_SERVICE if key in rows}
+                summary.service["decisions"].reverse()
             text = "\n\n".join(
                 [table([[key, value] for key, value in rows.items()]), *service_tables(summary)]
             )

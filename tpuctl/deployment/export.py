@@ -6,8 +6,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import logs
 from tpuctl.deployment.serving.setup import FROZEN_FILE
@@ -15,7 +13,7 @@ from tpuctl.errors import TpuctlError
 from tpuctl.plan import defaults, server_settings
 from tpuctl.plan.resolved import Resolved
 from tpuctl.recipe.loader import reload
-from tpuctl.recipe.writer import as_typed
+from tpuctl.recipe.writer import as_yaml
 from tpuctl.state import transitions
 from tpuctl.version import __version__
 
@@ -48,8 +46,7 @@ def as_text(deployment: Deployment) -> str:
         head.append(
             "# It ran in the sandbox, which installs nothing, so no image or package could be locked."
         )
-    body = yaml.safe_dump(as_typed(reload(locked_recipe(deployment))), sort_keys=False, width=200)
-    return "\n".join([*head, body])
+    return "\n".join([*head, as_yaml(reload(locked_recipe(deployment)))])
 
 
 def frozen_packages(deployment: Deployment) -> list[str]:

@@ -36,7 +36,7 @@ def list_all(
         in_the_cloud = discovery.group(target, listing, None if all_owners else mine, addresses)
         recorded = [record.id for record in records]
         here += [_unrecorded(context, found) for found in in_the_cloud if found.id not in recorded]
-        summaries += [one if one.replicas is None else _with_replicas(one, listing) for one in here]
+        summaries += [one if one.replicas is None else _with_replicas(context, one, listing) for one in here]
     return summaries, sorted(set(unreachable))
 
 
@@ -71,7 +71,8 @@ def _unrecorded(context: Context, found: Found) -> Summary:
     return replace(summary, local=False, url=None, tunnel=None)
 
 
-def _with_replicas(service: Summary, listing: Listing) -> Summary:
+def _with_replicas(context: Context, service: Summary, listing: Listing) -> Summary:
+    """Add its replicas. One that should have some and has none is not called ready: only its VM knows why."""
     replicas = [
         {
             "name": one.labels[labels.NAME],
@@ -87,4 +88,11 @@ def _with_replicas(service: Summary, listing: Listing) -> Summary:
         for one in listing.resources
         if labels.is_replica_of(one, service.id) and (parent := labels.replica_of(one.labels))
     ]
-    return replace(service, replicas=replicas)
+    record = context.store.load(service.id) if service.local else None
+    rules = (record.effective_json.get("service") if record else None) or {}
+    is_short = not replicas and rules.get("replicas", {}).get("min")
+    return replace(
+        service,
+        replicas=replicas,
+        state="unknown" if is_short and service.state == "ready" else service.state,
+    )

@@ -33,7 +33,7 @@ def judge(report: Report | None, working: bool) -> VmState:
     if report.update_failed:
         notes.append(f"Revision {report.revision} failed, and {report.serving} serves on. {why}")
     elif report.serving not in (None, report.revision):
-        notes.append(f"Revision {report.revision} is being tried.")
+        notes.append(f"Revision {report.revision} is {'being' if report.target else 'yet to be'} tried.")
     elif why:
         notes.append(f"A replica failed, and another will be tried. {why}")
     if report.ready < report.target:

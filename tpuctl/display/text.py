@@ -29,6 +29,17 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def paragraphs(lines: list[str]) -> str:
+    """Wrap each line to the terminal. One that is indented goes on further in."""
+    columns = min(shutil.get_terminal_size().columns - 1, 100) if sys.stdout.isatty() else sys.maxsize
+    wrapper = textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False)
+    wrapped = []
+    for line in lines:
+        wrapper.subsequent_indent = "    " if line.startswith(" ") else ""
+        wrapped.append(wrapper.fill(masking.masked(line)))
+    return "\n".join(wrapped)
+
+
 def quoted(log: list[str]) -> list[str]:
     return [f"  | {masking.masked(line)[:400]}" for line in log]
 

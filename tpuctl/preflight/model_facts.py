@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tpuctl.agent.model_files import SENTENCE_CONFIGS
 from tpuctl.preflight import model_traits as traits
+from tpuctl.preflight.model_body import Body, read_body
 from tpuctl.preflight.model_config import Fields, ReadBeside
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
@@ -56,6 +57,7 @@ class ModelFacts(BaseModel):
     window: int | None = None  # of sliding attention
     has_token_types: bool = False  # which tell it the two texts of a pair apart
     uses_yarn: bool = False  # vLLM's versions differ in whether that gives it `longest`
+    body: Body | None = None
 
     @property
     def download_bytes(self) -> int:
@@ -122,6 +124,7 @@ def read_facts(
         quantisation=quantisation,
         experts=_experts(fields, layers, width),
         window=fields.number("sliding_window") or None,
+        body=read_body(fields, layers, width, _sparse_layers(fields, layers)) if width else None,
         has_token_types=fields.number("type_vocab_size") > 1,
         uses_yarn="yarn" in (_rope(fields).text("rope_type") or _rope(fields).text("type")),
     )

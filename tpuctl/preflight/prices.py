@@ -134,7 +134,7 @@ def _read(path: Path) -> dict[tuple[str, str, str], Price]:
     for generation, regions, origin in _entries(typed, f"{path}:1"):
         for region, row, row_origin in _entries(regions, origin):
             for capacity, text, place in _entries(row, row_origin):
-                if capacity == "date":
+                if capacity in ("date", "spot-date"):
                     continue
                 amount = tree.as_json(tree.Bare(str(text).removeprefix("$")))
                 if capacity not in get_args(Capacity) or type(amount) not in (int, float) or amount < 0:
@@ -144,7 +144,8 @@ def _read(path: Path) -> dict[tuple[str, str, str], Price]:
                 if not region[-1:].isdigit():
                     raise UsageError(f"{row_origin}: {region} is not a region, such as us-east5.", _FORM)
                 key = ("v5litepod" if generation == "v5e" else generation, region, capacity)
-                table[key] = Price(amount, str(row["date"]) if "date" in row else None)
+                date = row.get(f"{capacity}-date", row.get("date"))
+                table[key] = Price(amount, date and str(date))
     return table
 
 

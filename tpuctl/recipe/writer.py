@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import yaml
+
 from tpuctl.recipe.models import Limits, Recipe
 from tpuctl.recipe.section import KEEP_LATER_FIELDS
 
@@ -25,6 +27,10 @@ def as_typed(recipe: Recipe) -> dict[str, Any]:
     if len(typed.get("serve", [])) == 1:
         typed["serve"] = typed["serve"][0]
     return {key: typed[key] for key in Recipe.model_fields if key in typed} | typed
+
+
+def as_yaml(recipe: Recipe) -> str:
+    return yaml.safe_dump(as_typed(recipe), sort_keys=False, width=200)
 
 
 def _duration(seconds: int) -> str:

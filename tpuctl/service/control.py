@@ -14,6 +14,7 @@ from tpuctl.deployment.serving import certificates, expose
 from tpuctl.errors import OvertakenError, UsageError
 from tpuctl.recipe.service import Replicas
 from tpuctl.service.home import Home, running_revision
+from tpuctl.service.ledger import Ledger
 from tpuctl.service.proxy import ProxyDownError
 from tpuctl.service.proxy_config import REPLICA_CA, REPLICA_HOST, REPLICA_PEM
 from tpuctl.service.wanted import Revision, Wanted, files_folder
@@ -116,7 +117,8 @@ class Control:
                     name: one for name, one in earlier.managed_digests.items() if name in new.secret_names
                 }
                 new.managed_digests = {**digests, **new.managed_digests}
-            same = next((one for one in latest if one and _runs_the_same(one, new) and not restarts), None)
+            alike = [one for one in latest if one and _runs_the_same(one, new) and not restarts]
+            same = next((one for one in alike if _needs_no_proof(one, new, ledger)), None)
             new.number = same.number if same else max(wanted.revisions, default=0) + 1
             if same:
                 new.learn(same.pins, same.facts)
@@ -199,6 +201,17 @@ def _runs_the_same(one: Revision, other: Revision) -> bool:
         getattr(one, part) == getattr(other, part)
         for part in ("fingerprint", "secret_values", "managed_digests")
     )
+
+
+def _needs_no_proof(one: Revision, new: Revision, ledger: Ledger) -> bool:
+    """Whether the new zones and capacity allow all the earlier ones, or a replica that has answered."""
+    allowed = set(new.offer.places())
+    answered = [
+        member.place
+        for member in ledger.members.values()
+        if member.joined_at and member.revision == one.number
+    ]
+    return allowed >= set(one.offer.places()) or bool(allowed.intersection(answered))
 
 
 def _ask_for(wanted: Wanted, revision: int, token: str) -> None:

@@ -229,14 +229,11 @@ class Loop:
         self._details = {
             replica: text for replica, text in self._details.items() if replica in ledger.members
         }
-        current = [one for one in seen if one.revision == goal.wanted.revision and one.state == "ready"]
+        misplaced = policy.misplaced(goal, seen)
+        current = [one for one in seen if one.state == "ready" and one.id not in misplaced]
         is_short = len(current) < goal.target
         refusals = self._refusals_of_all(wanted, goal.wanted) if is_short else []
-        others = [
-            one
-            for one in seen
-            if one not in current and (one.revision != goal.wanted.revision or one.state == "draining")
-        ]
+        others = [one for one in seen if one.revision != goal.wanted.revision or one.state == "draining"]
         self.progress = Progress(
             seen_at=self._context.clock.now(),
             turn=wanted.turn,

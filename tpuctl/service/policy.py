@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tpuctl.clock import span
@@ -83,6 +83,13 @@ def decide(goal: Goal, replicas: Sequence[Replica], setbacks: Setbacks, now: flo
         *surplus,
         *_starts(goal, staying, due, goal.most + goal.surge - billing, setbacks, now),
     ]
+
+
+def misplaced(goal: Goal, replicas: Sequence[Replica]) -> set[str]:
+    """Return the ready replicas that the recipe does not allow: by revision, place or the floor."""
+    ready = [replace(one, rotate_at=None) for one in replicas if one.state == "ready"]
+    allows_cover = Setbacks(dict.fromkeys(goal.wanted.places(), 0))
+    return {replica for replica, due in _due(goal, ready, allows_cover, 0).items() if not due.can_wait}
 
 
 def _finished(replicas: Sequence[Replica], now: float) -> list[Delete]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tpuctl import errors
 from tpuctl.cloud.dialects import places_of
-from tpuctl.deployment import converge, replacement
+from tpuctl.deployment import attach, converge, replacement
 from tpuctl.deployment.core import timeline
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.failure import Policy, cleaning_up
@@ -116,6 +116,7 @@ def _change(
             f"{deployment.record.name} is one TPU, and not a service.",
             "A recipe with `service:` makes one. The shipped qwen2-service is an example.",
         )
+    attach.follow_if_replaced(deployment)
     deployment.require_tpu()
     with Hosts(deployment, patience=60) as hosts:
         controller = Controller(deployment, hosts.head)
@@ -260,6 +261,8 @@ def _is_through(deployment: Deployment, report: Report, may_fail: bool) -> bool:
             )
         deployment.context.warn(f"{short}\nThe controller goes on trying.")
         return True
+    if report.is_settled and not (has_answered or report.target):
+        deployment.context.warn(f"service.replicas is 0, so revision {report.revision} has not been tried.")
     return report.is_settled
 
 
