@@ -18,7 +18,7 @@ test-fast: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow and not vllm and not campaign'
 
 test-kill: .venv/dev-installed
-	$(BIN)/pytest --numprocesses 4 -m campaign -q tests/kill tests/deployment/test_nothing_leaks.py tests/service
+	$(BIN)/pytest --numprocesses 4 -m campaign -q tests/kill tests/deployment/test_nothing_leaks.py tests/service tests/sizing
 
 test-vllm: .venv/dev-installed
 	$(BIN)/pytest -m vllm -s tests/real_vllm

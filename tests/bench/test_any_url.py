@@ -158,3 +158,46 @@ def test_compare(bench, world, server):
     assert "not a saved benchmark" in world("bench", "compare", "demo.yaml", code=2).err
     Path("b.json").write_text('{"format": 2}')
     assert "newer tpuctl" in world("bench", "compare", "b.json", code=2).err
+
+
+@pytest.mark.parametrize("typed", ["p99.9_ttft=1ms", "ttft_p99.9=1ms", "TTFT:p99.9<1ms", "p99.9_ttft_ms=1"])
+def test_any_percentile_is_a_target_for_the_run_and_only_a_threshold_fails_it(bench, server, typed):
+    server.first_token_after = 0.01
+    (run,) = bench("--target", typed)["runs"]
+    assert run["figures"]["p95_ttft_ms"] <= run["figures"]["p99.9_ttft_ms"]
+    assert (run["figures"]["accepted"], run["missed_targets"][0].split()[0]) == (4, "p99.9_ttft_ms")
+    assert "p62.5_e2el_ms is" in bench("--set=bench.at_most.p62.5_e2el_ms=1", code=1)["error"]["message"]
+
+
+def test_max_rate_is_the_highest_that_met_the_targets_or_exit_1(bench, server):
+    server.first_token_after = 0.02
+    result = bench("--max-rate", "--target=p95_ttft=60s")
+    met = [run["rate"] for run in result["runs"][1:] if not run["missed_targets"]]
+    assert result["variants"][0]["max_rate"]["rate"] == max(met)
+    assert "No rate meets" in bench("--max-rate", "--target=p95_ttft=1ms", code=1)["error"]["message"]
+    bench("--max-rate", "--rates=1", code=2)
+
+
+def test_chats_go_to_the_chat_route_without_the_answers_that_the_file_has(bench, server):
+    system = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}
+    asked = [system, {"role": "user", "content": "Hello"}]
+    lines = [{"messages": [*asked, {"role": "assistant", "content": "Hi"}]}, {"body": {"messages": asked}}]
+    Path("mixed.jsonl").write_text("\n".join(map(json.dumps, [*lines, {"prompt": "Once"}])))
+    result = bench("--prompts=mixed.jsonl", "--requests=3")
+
+    sent = sorted(
+        (path, body.get("messages"))
+        for path, body, _ in server.posts
+        if body.get("stream") and "messages" not in body
+    )
+    chats = [
+        (path, body["messages"])
+        for path, body, _ in server.posts
+        if body.get("stream") and "messages" in body
+    ]
+    assert (sent, len(chats), len(result["variants"][0]["greedy"])) == ([("/v1/completions", None)], 2, 2)
+    for path, (first, *rest) in chats:  # behind a tag, since this server takes no cache salt
+        assert (path, first["content"][1:], rest) == ("/v1/chat/completions", system["content"], asked[1:])
+    for bad in ([], "Hello", [{"content": "no role"}], [{"role": "assistant", "content": "Hi"}]):
+        Path("bad.jsonl").write_text(json.dumps({"messages": bad}))
+        assert "bad.jsonl:1" in bench("--prompts=bad.jsonl", code=2)["error"]["message"]

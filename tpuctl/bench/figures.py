@@ -10,6 +10,7 @@ from typing import Any
 from tpuctl.recipe.bench import ACCEPTED_SHARE, STATISTICS, Bench, Targets, percent_of
 
 Figures = dict[str, int | float | None]
+_FEWEST_TO_SHOW_A_QUEUE = 20  # requests in a run
 _OVERLOAD = 0.03  # the share of a rate by which the server may fall short of it
 
 
@@ -117,7 +118,7 @@ def _beyond(limits: dict[str, float], figures: Figures) -> list[str]:
 def _falls_behind(samples: list[Sample], rate: float) -> bool:
     """Whether a queue grew from the second quarter of the run to the last. The first fills the server."""
     quarter = len(samples) // 4
-    if not quarter:
+    if len(samples) < _FEWEST_TO_SHOW_A_QUEUE:
         return False
     early, late = samples[quarter : 2 * quarter], samples[-quarter:]
     growth = statistics.median(one.ttft for one in late) - statistics.median(one.ttft for one in early)

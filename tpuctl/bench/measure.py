@@ -1,5 +1,6 @@
 """Making all of a benchmark's runs against one running server, each after its warm-up."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tpuctl.recipe.bench import Bench
 
 Send = Callable[[RequestForm, Point, Callable[[str], None]], Measured]
 _GREEDY_TOKENS = 32
+_FEWEST_FOR_A_RATE = 200
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,10 @@ def _warm_up(ask: Ask, form: RequestForm, point: Point) -> float:
 
 
 def _note_limits(form: RequestForm, settings: Bench, own: list[Prompt], result: Result) -> None:
+    if settings.max_rate and (settings.requests or math.inf) < _FEWEST_FOR_A_RATE:
+        result.note(
+            "Runs of so few requests can hide a growing queue. Without --requests, each lasts a minute."
+        )
     if form.chat:
         result.note("The server has only chat completions, so its template adds to each prompt.")
     if not (form.fixed_length or own):
