@@ -45,3 +45,7 @@ def test_a_stricter_target_gives_a_lower_rate_and_an_impossible_one_none():
     assert 8 < strict.rate < loose.rate <= loose.missed_at <= loose.rate * 1.05
     assert search({"ttft": "60ms"}).rate == pytest.approx(strict.rate, rel=0.05)
     assert search({"p50_ttft": "40ms"}).rate is None
+
+
+def test_a_run_that_is_shorter_than_an_answer_shows_nothing():
+    assert run_against(Bench(rates=[100], requests=8), slots=8, seconds=4).missed_targets

@@ -105,7 +105,8 @@ class Measuring:
         self.runs = []
         self.before_a_run = lambda: None
         world.recipe.write_text(
-            f"tpu: {{type: v6e-1}}\ninstall: {{method: none, check_devices: false}}\nserve: {{model: {LLAMA}}}"
+            f"tpu: {{type: v6e-1}}\nserve: {{model: {LLAMA}}}\n"
+            "install: {method: none, check_devices: false}"
         )
         patch.setattr(Benchmark, "run", lambda benchmark, skip_checks: self._run(benchmark))
 

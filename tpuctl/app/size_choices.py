@@ -176,4 +176,5 @@ class Choices:
     def _briefly(self, engine: Engine) -> str:
         budget = memory.budget(self.facts, engine.args, accelerators.FAMILIES[engine.generation].hbm_gib)
         needed = budget.needs(memory.context_length(engine.args) or 1)
-        return f"The weights and one request need {memory.gib(needed)} of {memory.gib(budget.usable_bytes)}."
+        sums = f"The weights and one request need {memory.gib(needed)} of {memory.gib(budget.usable_bytes)}"
+        return f"{sums}{', too tight to rely on' if needed < budget.usable_bytes else ''}."

@@ -103,6 +103,10 @@ def missed_targets(measured: Measured, figures: Figures, targets: Targets, rate:
         found.append(f"{figures['failed']} requests failed")
     elif not isinstance(rate, str) and _falls_behind(measured.samples, rate):
         found.append("the server fell behind: later requests waited longer and longer")
+    elif not isinstance(rate, str) and completed / rate * 1000 < (figures["median_e2el_ms"] or 0):
+        found.append(
+            "its requests were all sent within the time of one answer, too few to show that it keeps up"
+        )
     return found
 
 

@@ -30,7 +30,8 @@ def next_settings(settings: Bench, runs: Sequence[Run]) -> Bench | None:
 
 def at_rate(settings: Bench, rate: float, earlier: Sequence[Run]) -> Bench:
     """Return the settings of a run that is long enough to judge this rate."""
-    answer_seconds = min(map(_answer_seconds, earlier), default=0)
+    met = [_answer_seconds(run) for run in earlier if run.rate != "inf" and not run.missed_targets]
+    answer_seconds = max(met, default=min(map(_answer_seconds, earlier), default=0))
     requests = math.ceil(rate * max(_RUN_SECONDS, _ANSWERS_IN_A_ROW * answer_seconds))
     return _at(settings, rate, settings.requests or min(max(requests, _FEWEST_REQUESTS), _MOST_REQUESTS))
 

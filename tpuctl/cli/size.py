@@ -170,8 +170,8 @@ def _measure(
         answer.verdict = (
             f"The search has not ended; the same command goes on with it. So far: {answer.verdict}"
         )
-    files = " and ".join(filter(None, [document["path"], document["report"]]))
-    text = "\n\n".join([*([SANDBOX_NOTICE] if session.sandbox else []), _as_text(answer), f"Saved {files}"])
+    files = "\n".join(f"Saved {path}" for path in (document["path"], document["report"]) if path)
+    text = "\n\n".join([*([SANDBOX_NOTICE] if session.sandbox else []), _as_text(answer), files])
     session.conclude({**answer.to_json(), **document, "sandbox": session.sandbox}, text, error)
 
 
@@ -203,14 +203,16 @@ def _ask(
     if journal.leases:
         done = sum(trial.is_over for trial in journal.trials)
         plan.append(f"It goes on from {done} trials there, which have cost ${journal.spent:,.2f} of that.")
-    session.line("\n\n".join(filter(None, [_ranking(sized.answer), paragraphs(plan)])))
+    mark = "[sandbox] " if session.sandbox else ""
+    session.progress.line(f"{_ranking(sized.answer)}\n", "", False)  # estimates for real TPUs
+    session.line(paragraphs(plan, margin=len(mark)))
     if force:
         return
     if not prompts.can_ask():
         raise UsageError("There is no terminal to ask on, so no TPU was requested.", "Add --force.")
     session.progress.pause()
     prompts.discard_typed_ahead()
-    if not prompts.confirm(f"{'[sandbox] ' if session.sandbox else ''}Start?", default=False):
+    if not prompts.confirm(f"{mark}Start?", default=False):
         raise TpuctlError("No TPU was requested.")
 
 

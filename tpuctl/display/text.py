@@ -29,9 +29,11 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def paragraphs(lines: list[str]) -> str:
+def paragraphs(lines: list[str], margin: int = 0) -> str:
     """Wrap each line to the terminal. One that is indented goes on further in."""
-    columns = min(shutil.get_terminal_size().columns - 1, 100) if sys.stdout.isatty() else sys.maxsize
+    columns = (
+        min(shutil.get_terminal_size().columns - 1 - margin, 100) if sys.stdout.isatty() else sys.maxsize
+    )
     wrapper = textwrap.TextWrapper(columns, break_long_words=False, break_on_hyphens=False)
     wrapped = []
     for line in lines:
