@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO := TPUCTL_HOME=.demo $(BIN)/tpuctl
 unexport PYTHONDONTWRITEBYTECODE  # or each worker would compile every test and module anew
 
-.PHONY: demo test test-fast test-kill test-vllm bench lint docs constraints
+.PHONY: demo test test-fast test-kill test-kubernetes test-vllm bench lint docs constraints
 
 demo: .venv/sandbox-installed
 	@trap '$(DEMO) down --all --force' EXIT; trap 'exit 130' INT TERM; \
@@ -15,10 +15,13 @@ test: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 5 --dist loadgroup --no-loadscope-reorder
 
 test-fast: .venv/dev-installed
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow and not vllm and not campaign'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'not slow and not vllm and not kubernetes and not campaign'
 
 test-kill: .venv/dev-installed
 	$(BIN)/pytest --numprocesses 4 -m campaign -q tests/kill tests/deployment/test_nothing_leaks.py tests/service tests/sizing
+
+test-kubernetes: .venv/dev-installed
+	CI=true $(BIN)/pytest -m kubernetes tests/gke
 
 test-vllm: .venv/dev-installed
 	$(BIN)/pytest -m vllm -s tests/real_vllm

@@ -1,4 +1,4 @@
-"""`exec` and `export`."""
+"""`exec`."""
 
 import sys
 
@@ -35,19 +35,3 @@ def execute(session: Session, name: options.Name = None, model: options.Model = 
     status = clients.run(command, env, sys.stderr if session.as_json else sys.stdout)
     session.result({**summarise(deployment).to_json(), "command_exit": status}, None)
     raise typer.Exit(status)
-
-
-@with_session
-def export(session: Session, name: options.Name = None) -> None:
-    """Print a locked recipe that replays the deployment: overrides, digest, commits and versions."""
-    from tpuctl.deployment import export as exporting
-
-    deployment = session.deployment(name)
-    record = deployment.record
-    text = exporting.as_text(deployment)
-    if not record.ready_at:
-        session.warn(f"{record.name} has never been ready, so only what is resolved so far is locked.")
-    document = record.identity()
-    session.result(
-        {**document, "recipe": exporting.locked_recipe(deployment), "text": text}, text.rstrip("\n")
-    )

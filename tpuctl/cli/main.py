@@ -14,6 +14,7 @@ from tpuctl.cli import (
     doctor,
     estimate,
     evaluate,
+    export,
     expose,
     init,
     jobs,
@@ -64,7 +65,7 @@ app.command()(expose.expose)
 app.command(cls=connect.TakesCommand)(connect.ssh)
 app.command()(connect.cp)
 app.command("exec", cls=connect.TakesCommand)(evaluate.execute)
-app.command()(evaluate.export)
+app.command()(export.export)
 app.command()(bench.bench)
 app.command("bench compare")(bench.compare)
 app.command(cls=connect.TakesCommand)(smoke.smoke)

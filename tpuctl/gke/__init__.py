@@ -1,0 +1,1 @@
+"""A plan as manifests for Google Kubernetes Engine. All of it is pure."""
