@@ -50,18 +50,19 @@ class Engine:
         self.server = Server(name, is_kept, Http(f"http://{name}/v1"))
         self.react = lambda number: None
         self.restart_seconds = 30
+        self.chance = random.Random(0)  # of the order in which a death fails the requests
         self.sent, self.answered = Counter(), Counter()
         self.deaths = self.under_way = self.most = 0
         self.answered_at = None
         self._size, self._has_figures = slots, has_figures
         self._slots = asyncio.Semaphore(slots)
         self._down_until = -1
-        self._requests = set()
+        self._requests = []
 
     def die(self):
         self.deaths += 1
         self._down_until = now() + self.restart_seconds
-        for request in self._requests:
+        for request in self.chance.sample(self._requests, len(self._requests)):
             request.cancel()
 
     async def post(self, route, body):
@@ -75,7 +76,7 @@ class Engine:
         if isinstance(reply := self.react(number), Reply):
             return reply
         request = asyncio.create_task(self._work(number, reply))
-        self._requests.add(request)
+        self._requests.append(request)
         self.under_way += 1
         self.most = max(self.most, self.under_way)
         try:
@@ -185,9 +186,10 @@ def test_rows_that_always_fail_are_given_up_and_hold_up_no_other(run, status):
     assert engine.answered_at < 1.1 * 3000 / 64 * ROW_SECONDS
 
 
-@pytest.mark.parametrize("restart_seconds", [120, 0])
-def test_only_the_rows_that_kill_the_server_are_blamed(run, restart_seconds):
+@pytest.mark.parametrize(("restart_seconds", "seed"), [(120, 0), *((0, seed) for seed in range(60))])
+def test_only_the_rows_that_kill_the_server_are_blamed(run, restart_seconds, seed):
     engine = Engine()
+    engine.chance.seed(seed)
     engine.restart_seconds = restart_seconds
     engine.react = lambda number: "kills" if number in (100, 101, 700) else None
 

@@ -83,6 +83,7 @@ def test_kv_cache_per_token(model, args, devices, kib):
 
 def test_shapes_are_read_from_each_style_of_config():
     gpt2 = {"n_layer": 12, "n_head": 12, "n_embd": 768, "n_positions": 1024, "dtype": "float32"}
+    gpt2["vocab_size"] = 50257
     kind = {"architectures": ["GPT2LMHeadModel"]}
 
     assert (

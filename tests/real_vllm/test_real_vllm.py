@@ -11,6 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.support.batches import entries, write_rows
+from tests.support.manifests import EXPORTABLE, export, vllm_command
 from tests.support.project import steps_of
 from tests.support.real_vllm import ARGS, HBM_GIB
 from tests.support.tools import REPOSITORY, eventually, running
@@ -107,10 +108,14 @@ def test_the_list_of_flags_and_the_shipped_command_lines_agree_with_the_real_par
         name: Vllm().command(server, "/models/m", {"tensor-parallel-size": 1})
         for name, server in servers.items()
     }
-    output = run_with_vllm(version, HERE / "parse_command_lines.py", stdin=json.dumps(lines))
+    exported = {f"gke {name}": vllm_command(export(name).objects) for name in EXPORTABLE}
+    output = run_with_vllm(version, HERE / "parse_command_lines.py", stdin=json.dumps(lines | exported))
     parsed = json.loads(output.partition("parsed:")[2])
 
-    assert {options["host"] for options in parsed.values()} == {"127.0.0.1"}
+    assert {parsed[name]["host"] for name in lines} == {"127.0.0.1"}
+    assert {(parsed[name]["host"], parsed[name]["shutdown_timeout"]) for name in exported} == {
+        ("0.0.0.0", 600)
+    }
     assert parsed["qwen2-v6e"]["gpu_memory_utilization"] == 0.98
     assert parsed["llama3-instruct-v6e"]["served_model_name"] == ["tpu-llama"]
 

@@ -30,7 +30,7 @@ class Exported:
 
 
 def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks: bool) -> Exported:
-    """Render a recipe. With `record`, it is that deployment's locked one, whose model is not looked up again."""
+    """Render a recipe. With `record`, it is that deployment's, whose model is not looked up again."""
     if error := refusal(gaps.errors(recipe, has_own_image=bool(image)), can_skip=False):
         raise error
     nodes = nodes_for(recipe.tpu.type)

@@ -21,7 +21,7 @@ from tpuctl.recipe import accelerators, loader
 from tpuctl.recipe.accelerators import Accelerator
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.loader import Overrides
-from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.models import Limits, Recipe
 from tpuctl.recipe.server_args import normalise_flag
 from tpuctl.recipe.writer import as_yaml
 from tpuctl.sizing import answer as answers
@@ -50,6 +50,7 @@ class Sized:
     layouts: list[list[Candidate]]
     answer: Answer
     model_commit: str | None = None
+    has_own_queue_limit: bool = False
 
 
 def load(reference: str, overrides: Overrides) -> Recipe:
@@ -109,14 +110,19 @@ def rank(question: Question, facts: ModelFacts, own: Sequence[Result]) -> Sized:
     layouts, unfit = choices.candidates(own)
     answer = answers.estimated(goal, layouts, unfit)
     answer.notes = _notes(answer, workload)
-    return Sized(choices, layouts, answer)
+    has_own_queue_limit = recipe.limits.queue != Limits().queue or any(
+        one.startswith("limits.queue=") for one in question.overrides.sets
+    )
+    return Sized(choices, layouts, answer, has_own_queue_limit=has_own_queue_limit)
 
 
 def recipe_text(recipe: Recipe, answer: Answer, is_sandbox: bool) -> str:
     assert answer.winner
     basis = "An estimate, not a measurement: check it with `tpuctl size --measure` or `tpuctl bench`."
-    if answer.winner.is_measured:
-        basis = f"One replica was measured to bear {answer.winner.rate:g} a second."
+    if answer.winner.is_derated:
+        basis = f"It assumes {answer.winner.rate:.3g} a second of a replica: a higher rate did not hold."
+    elif answer.winner.is_measured:
+        basis = f"One replica was measured to bear {answer.winner.rate:.3g} a second."
     if is_sandbox:
         basis = "Measured in the sandbox, which says nothing about a TPU."
     return f"# Sized for {answer.question}.\n# {basis}\n{as_yaml(recipe)}"
@@ -134,17 +140,20 @@ def _lengths(question: Question) -> tuple[Bench, Load, int]:
             )
         load = Load(workload.input_tokens[0], workload.output_tokens)
         return workload, load, int(sum(load))
-    count = read = longest = answered = written = 0
+    count = read = longest = longest_chat = answered = written = 0
     for entry in entries_in(Path(workload.prompts)):
         tokens = _tokens_in(text_of(entry.prompt))
         count += 1
         read += tokens
+        answer = _tokens_in(entry.answer) if entry.answer else 0
         longest = max(longest, tokens)
-        answered += bool(entry.answer)
-        written += _tokens_in(entry.answer) if entry.answer else 0
+        longest_chat = max(longest_chat, tokens + answer)
+        answered += bool(answer)
+        written += answer
     if answered and not question.has_output_tokens:
         workload = workload.model_copy(update={"output_tokens": round(written / answered)})
-    return workload, Load(round(read / count), workload.output_tokens), longest + workload.output_tokens
+    longest = max(longest + workload.output_tokens, 0 if question.has_output_tokens else longest_chat)
+    return workload, Load(round(read / count), workload.output_tokens), longest
 
 
 def _tokens_in(text: str) -> int:

@@ -85,9 +85,9 @@ class Choices:
         """Return the recipe to serve with. `locked` is that of a trial, with all that it resolved."""
         stored = self.recipe(candidate.offer, dict(candidate.flags), locked)
         base = self.base.to_json()
-        stored |= {part: base[part] for part in ("name", "limits", "bench")}
-        stored["tpu"] |= {
-            field: base["tpu"][field] for field in ("capacity", "race", "on_preempt", "project")
+        stored |= {part: base[part] for part in ("name", "limits", "bench", "ssh", "cache")}
+        stored["tpu"] = base["tpu"] | {
+            field: stored["tpu"][field] for field in ("type", "zones", "runtime_version", "api")
         }
         if replicas > 1 or self.base.service:
             rules = {"replicas": replicas, "concurrency": max(math.ceil(under_way), 1)}

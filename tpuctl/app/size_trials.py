@@ -15,12 +15,20 @@ from tpuctl.app.benchmark import Benchmark
 from tpuctl.app.size import Question, Sized
 from tpuctl.bench import prompt_file, saved
 from tpuctl.bench.result import Result
+from tpuctl.cloud.provider import ZoneBarredError
 from tpuctl.deployment import export
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.errors import BusyError, CapacityError, InterruptError, PreemptedError, TeardownError, TpuctlError
+from tpuctl.errors import (
+    BusyError,
+    CapacityError,
+    InterruptError,
+    PreemptedError,
+    RecipeError,
+    TeardownError,
+    TpuctlError,
+)
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.loader import Overrides, reload
-from tpuctl.recipe.models import Limits
 from tpuctl.sizing import answer as answers
 from tpuctl.sizing import journal as journals
 from tpuctl.sizing import report
@@ -31,21 +39,28 @@ from tpuctl.sizing.search import ENDING_SECONDS, Search
 
 _UNUSED_SECONDS = 900  # after which the TPU of a search that was killed ends itself
 _QUEUE_SECONDS = 1800  # before another type is tried
+THROUGH_THE_TUNNEL = (
+    "Chats are sent from this machine, so its distance to the TPU counts in each first token. "
+    "For the TPU's own figures, run this on a VM in its region."
+)
 _OPTIONS = up.Options(on_failure="keep", with_tunnel=False, with_guardian=False)
 
 
 def digest_of(question: Question, is_sandbox: bool) -> str:
-    """Return what tells one search from another. The budget and the TPU types to try may change."""
+    """Return what tells one search from another. What changes no measurement may change."""
     workload = question.workload
     prompts = prompt_file.digest_of(prompt_file.read_prompts(workload.model_copy(update={"requests": 1})))
     asked = [question.rate, workload.model_dump(mode="json"), question.has_output_tokens, prompts]
-    return fingerprint(question.base.to_json(), asked, is_sandbox)
+    base = question.base.to_json()
+    served = [base["serve"], base["install"], base["env"], base["tpu"]["runtime_version"]]
+    return fingerprint(served, asked, is_sandbox)
 
 
 class LeasedTpus:
     def __init__(self, app: App, sized: Sized, journal: Journal, run_setup: bool) -> None:
         self._app = app
         self._choices = sized.choices
+        self._has_own_queue_limit = sized.has_own_queue_limit
         self._journal = journal
         self._run_setup = run_setup
         self._own = prompt_file.read_prompts(sized.choices.base.bench)
@@ -64,11 +79,11 @@ class LeasedTpus:
             "claim": _UNUSED_SECONDS,
             "enforce": "strict",
         }
-        if stored["limits"]["queue"] == Limits().queue:
+        if not self._has_own_queue_limit:
             stored["limits"]["queue"] = _QUEUE_SECONDS
         if not self._deployment(lease.name):
             self._watched.add(lease.name)
-        with self._noticing_a_loss(lease.name):
+        with self._noticing_a_loss(lease.name), self._noticing_a_refusal(lease.name):
             self._serving, _ = up.up(
                 self._app, reload(stored, Overrides()), _OPTIONS, run_setup=self._run_setup
             )
@@ -131,6 +146,25 @@ class LeasedTpus:
         return max(min(seconds, self._at_worst(lease) if starts else _UNUSED_SECONDS + ENDING_SECONDS), 0)
 
     @contextlib.contextmanager
+    def _noticing_a_refusal(self, name: str) -> Iterator[None]:
+        """Hold Google's refusal to create a TPU against its type, and not against the server's flags."""
+        try:
+            yield
+        except TpuctlError as error:
+            deployment = self._deployment(name)
+            asked = deployment.record.resources if deployment else []
+            is_refused = (
+                isinstance(error, RecipeError) and asked and not any(one.was_granted for one in asked)
+            )
+            if is_refused or isinstance(error, ZoneBarredError):
+                raise CapacityError(error.message, error.hint) from error
+            if "enforce=best-effort" in (error.hint or ""):
+                error.hint = (
+                    f"{error.hint}\nWith `size`, best-effort has no effect: the budget rests on the limits."
+                )
+            raise
+
+    @contextlib.contextmanager
     def _noticing_a_loss(self, name: str) -> Iterator[None]:
         """Turn any failure that comes of the TPU's end, by its lifetime too, into a preemption."""
         try:
@@ -171,6 +205,7 @@ def new_search(
     app: App, sized: Sized, journal: Journal, folder: Path, budget: float, starts: int, run_setup: bool
 ) -> Search:
     journal.model_commit = journal.model_commit or sized.model_commit
+    journal.allow_for_starting(sized.choices.base.limits.ready)
     tpus = LeasedTpus(app, sized, journal, run_setup)
     save = functools.partial(journals.save, folder, journal)
     return Search(
@@ -196,6 +231,10 @@ def conclude(
     answer.ruled_out |= search.unavailable
     cost = "would have cost" if app.sandbox else "cost"
     answer.notes = [f"The trials {cost} about ${journal.spent:,.2f} of the ${budget:,.2f}, at list prices."]
+    if any(trial.result and trial.result.source != "vm" for trial in journal.trials):
+        answer.notes.append(THROUGH_THE_TUNNEL)
+    if sized.choices.base.bench.prompts:
+        answer.notes.append("Answers to your prompts ended by themselves, or at the output length above.")
     if untried := search.left_untried():
         answer.notes.append(
             f"It ran out of money, starts or TPUs before {untried.title}, which may do better. "

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from tpuctl.bench.result import MaxRate, Run
 from tpuctl.recipe.bench import Bench
 
-MOST_RUNS = 12
+_MOST_SHORT_RUNS = 12
+_MOST_LONG_RUNS = 6
+MOST_RUNS = _MOST_SHORT_RUNS + _MOST_LONG_RUNS
 _PRECISION = 1.05
 _RUN_SECONDS = 60
 _ANSWERS_IN_A_ROW = 4  # that a run lasts at least, so that most of it is a steady state
+# vLLM admits requests until its slots or its cache are full, so for minutes an overload only slows
+# the answers, and no queue shows.
+_LONG = 5  # times a short run
 _FEWEST_REQUESTS = 40
 _MOST_REQUESTS = 20_000
 _BURST = 300
@@ -20,19 +25,34 @@ _ALMOST_IDLE = 0.5  # requests under way, on average
 def next_settings(settings: Bench, runs: Sequence[Run]) -> Bench | None:
     """Return the settings of the next run, or None when the search is over.
 
-    The first run is a burst, whose throughput is about the most that the server can do.
+    Short runs find the rate, and a long one must bear it out. If not, the rate falls in growing steps.
     """
+    short = next((n for n in range(len(runs) + 1) if not next_short_run(settings, runs[:n])), None)
+    if short is None:
+        return next_short_run(settings, runs)
+    found, long = outcome(runs), runs[short:]
+    if settings.requests or not (found.rate or long) or len(long) >= _MOST_LONG_RUNS:
+        return None
+    if any(run.rate == found.rate for run in long):
+        return None
+    lower = (found.missed_at or 0) / _PRECISION ** len(long) if long else 0
+    return at_rate(settings, max(found.rate or 0, float(f"{lower:.3g}")), runs, is_long=True)
+
+
+def next_short_run(settings: Bench, runs: Sequence[Run]) -> Bench | None:
+    """The first is a burst, whose throughput is about the most that the server can do."""
     if not runs:
         return _at(settings, "inf", settings.requests or _BURST)
-    rate = _next_rate(runs) if len(runs) < MOST_RUNS else None
+    rate = _next_rate(runs) if len(runs) < _MOST_SHORT_RUNS else None
     return at_rate(settings, float(f"{rate:.3g}"), runs) if rate else None
 
 
-def at_rate(settings: Bench, rate: float, earlier: Sequence[Run]) -> Bench:
+def at_rate(settings: Bench, rate: float, earlier: Sequence[Run], is_long: bool = False) -> Bench:
     """Return the settings of a run that is long enough to judge this rate."""
     met = [_answer_seconds(run) for run in earlier if run.rate != "inf" and not run.missed_targets]
     answer_seconds = max(met, default=min(map(_answer_seconds, earlier), default=0))
-    requests = math.ceil(rate * max(_RUN_SECONDS, _ANSWERS_IN_A_ROW * answer_seconds))
+    seconds = max(_RUN_SECONDS, _ANSWERS_IN_A_ROW * answer_seconds) * (_LONG if is_long else 1)
+    requests = math.ceil(rate * seconds)
     return _at(settings, rate, settings.requests or min(max(requests, _FEWEST_REQUESTS), _MOST_REQUESTS))
 
 

@@ -13,7 +13,7 @@ _BUILD = "Build an image that has this, and name it with --image."
 
 
 def errors(recipe: Recipe, has_own_image: bool) -> list[Check]:
-    """Return why the manifests could not serve the same. An image of the user's has all that was installed."""
+    """Return why the manifests could not serve the same. The user's image has all that is installed."""
     if len(recipe.serve) != 1:
         hint = "Write a recipe for each, on a TPU that suits it." if recipe.serve else "Add `serve`."
         return [
@@ -88,11 +88,13 @@ def warnings(recipe: Recipe, workload: Workload, has_own_image: bool) -> list[st
         and not has_own_image,
         "The image must have all that the recipe installs, uploads or reads on the VM.": has_own_image
         and errors(recipe, False),
-        f"{server.model} could not be resolved to a commit, so pods may differ. Set serve.revision to one.": server.from_hub
-        and not workload.commit,
-        "cache.bucket keeps only the compile cache. Each pod downloads the weights, unless serve.model is a gs:// folder.": recipe.cache.bucket
+        f"{server.model} could not be resolved to a commit, so pods may differ. "
+        "Set serve.revision to one.": server.from_hub and not workload.commit,
+        "cache.bucket keeps only the compile cache. "
+        "Each pod downloads the weights, unless serve.model is a gs:// folder.": recipe.cache.bucket
         and server.from_hub,
-        f"The node pools leave out {', '.join(other_zones)}: a cluster is in one region, and a slice in one zone.": other_zones,
+        f"The node pools leave out {', '.join(other_zones)}: "
+        "a cluster is in one region, and a slice in one zone.": other_zones,
         "The order of tpu.capacity is only a preference. GKE's autoscaler chooses among the pools.": len(
             tpu.capacity
         )
@@ -101,8 +103,8 @@ def warnings(recipe: Recipe, workload: Workload, has_own_image: bool) -> list[st
         and service.replicas.min < workload.replicas[0],
         "service.scale_down_after is cut to an hour, Kubernetes' limit.": service
         and service.scale_down_after > LONGEST_WINDOW,
-        "service.expose and keys do not follow. The Service is inside the cluster, with all of vLLM's routes open.": service
-        and service.expose,
+        "service.expose and keys do not follow. "
+        "The Service is inside the cluster, with all of vLLM's routes open.": service and service.expose,
     }
     return [text for text, is_so in notes.items() if is_so]
 

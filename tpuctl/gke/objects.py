@@ -74,7 +74,7 @@ def _slices(workload: Workload) -> Json:
             "workerTemplate": pod.template(workload, serves=False),
         },
     )
-    # It makes a headless Service of its own name. And a slice is a node pool, which one group must have alone.
+    # It makes a headless Service of its own name. A slice is a node pool, for one group alone.
     one_pool = {"leaderworkerset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
     found["metadata"] |= {"name": f"{workload.name}-slice", "annotations": one_pool}
     return found

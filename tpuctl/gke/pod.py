@@ -25,7 +25,8 @@ repo, revision, form, folder = sys.argv[1:]
 weights = [name for name in list_repo_files(repo, revision=revision) if name.endswith(".safetensors")]
 mistrals = [name for name in weights if name.startswith("consolidated")]
 others = [name for name in weights if "/" not in name and name not in mistrals]
-skip = ["original/*", "metal/*", "onnx/*", "openvino/*", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.ot", "*.tflite"]
+skip = ["original/*", "metal/*", "onnx/*", "openvino/*", "*.pth", "*.gguf"]
+skip += ["*.h5", "*.msgpack", "*.ot", "*.tflite"]
 skip += ["pytorch_model*.bin"] if weights else []
 skip += (others if form == "mistral" else mistrals) if mistrals and others else []
 snapshot_download(repo, revision=revision, local_dir=folder, ignore_patterns=skip)
@@ -43,8 +44,8 @@ END
 exec "$@"
 """
 _WORKER = f"""\
-until python3 -c 'import socket, sys; socket.create_connection((sys.argv[1], 6379), 5)' "$LWS_LEADER_ADDRESS" 2>/dev/null
-do sleep 2; done
+connect='import socket, sys; socket.create_connection((sys.argv[1], 6379), 5)'
+until python3 -c "$connect" "$LWS_LEADER_ADDRESS" 2>/dev/null; do sleep 2; done
 exec {_RAY} --block --address="$LWS_LEADER_ADDRESS:6379"
 """
 

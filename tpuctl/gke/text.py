@@ -49,19 +49,20 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def as_text(workload: Workload, objects: list[Json], warnings: list[str]) -> str:
     prose = [f"{workload.recipe.name} for GKE, from tpuctl {__version__}.", BILLING, *warnings]
-    parts = [textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False) for text in prose]
-    parts += [f"{what}:\n{textwrap.indent(command, '  ')}" for what, command in commands(workload).items()]
+    fill = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False).fill
+    parts = [fill(text) for text in prose]
+    parts += [
+        f"{fill(what)}:\n{textwrap.indent(command, '  ')}" for what, command in commands(workload).items()
+    ]
     header = "".join(f"# {line}".rstrip() + "\n" for line in "\n\n".join(parts).splitlines())
     return header + yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, explicit_start=True, width=200)
 
 
 def commands(workload: Workload) -> dict[str, str]:
     """Return the shell commands that must run before `kubectl apply`, by what they are for."""
-    found = {
-        f"With CLUSTER set to a Standard cluster in {region_of(workload.zones[0])}, make the node pools": "\n".join(
-            _node_pool(workload, capacity) for capacity in workload.recipe.tpu.capacity
-        )
-    }
+    pools = "\n".join(_node_pool(workload, capacity) for capacity in workload.recipe.tpu.capacity)
+    region = region_of(workload.zones[0])
+    found = {f"With CLUSTER set to a Standard cluster in {region}, make the node pools": pools}
     if workload.secrets:
         needed = (
             "Make the secret" if any(workload.secrets.values()) else "If the model is gated, make the secret"
@@ -77,9 +78,8 @@ def commands(workload: Workload) -> dict[str, str]:
             "kubectl apply --server-side -f https://github.com/kubernetes-sigs/lws/releases/download/v0.9.0/manifests.yaml"
         )
     if len(set(workload.replicas)) > 1:
-        found[
-            "The autoscaler needs Managed Prometheus, and the Custom Metrics Stackdriver Adapter with roles/monitoring.viewer"
-        ] = (
+        adapter = "the Custom Metrics Stackdriver Adapter with roles/monitoring.viewer"
+        found[f"The autoscaler needs Managed Prometheus, and {adapter}"] = (
             "kubectl apply -f https://raw.githubusercontent.com/GoogleCloudPlatform/k8s-stackdriver/master/"
             "custom-metrics-stackdriver-adapter/deploy/production/adapter_new_resource_model.yaml"
         )
@@ -87,7 +87,7 @@ def commands(workload: Workload) -> dict[str, str]:
 
 
 def _node_pool(workload: Workload, capacity: str) -> str:
-    """Return the command for pools that start empty and grow with the pods, up to the replicas and the surge."""
+    """Return the command for pools that start empty and grow up to the replicas and the surge."""
     tpu = workload.recipe.tpu
     nodes = workload.nodes
     count = workload.replicas[1] + workload.surge
@@ -153,6 +153,7 @@ def _grants(workload: Workload) -> str:
     member = f'"principal://iam.googleapis.com/{pool}/subject/ns/$NAMESPACE/sa/{workload.name}"'
     grants = {(one.name, "objectViewer" if one.is_read_only else "objectUser") for one in workload.buckets}
     return "\n".join(
-        f"gcloud storage buckets add-iam-policy-binding gs://{name} --role=roles/storage.{role} \\\n  --member={member}"
+        f"gcloud storage buckets add-iam-policy-binding gs://{name} --role=roles/storage.{role} \\\n"
+        f"  --member={member}"
         for name, role in sorted(grants)
     )

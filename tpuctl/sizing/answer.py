@@ -11,7 +11,7 @@ from tpuctl.recipe.service import MOST_REPLICAS
 from tpuctl.sizing.candidates import DATA, TENSOR, Candidate, Goal, best_first
 from tpuctl.sizing.estimate import Range
 from tpuctl.sizing.scheduling import BATCHED_TOKENS, SEQUENCES
-from tpuctl.sizing.search import Findings
+from tpuctl.sizing.search import Findings, outcome
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class Entry:
     candidate: Candidate
     rate: float
     is_measured: bool = False
+    is_derated: bool = False  # below a rate that was measured and did not hold
+
+    @property
+    def basis(self) -> str:
+        return "derated" if self.is_derated else "measured" if self.is_measured else "estimate"
 
     @property
     def replicas(self) -> int | None:
@@ -62,9 +67,9 @@ class Entry:
             "replicas": self.replicas,
             "dollars_per_month": round(self.dollars, 2) if self.replicas else None,
             "price_as_of": one.offer.as_of,
-            "basis": "measured" if self.is_measured else "estimate",
+            "basis": self.basis,
             "estimated_rate": self.rates._asdict(),
-            "measured_rate": self.rate if self.is_measured else None,
+            "measured_rate": self.rate if self.basis == "measured" else None,
             "unlike": list(one.unlike),
         }
 
@@ -104,7 +109,9 @@ class Answer:
         for entry in self.entries:
             low, typical, high = map(number, entry.rates)
             rate = (
-                f"{number(entry.rate)} measured" if entry.is_measured else f"about {typical} ({low}-{high})"
+                f"{number(entry.rate)} {entry.basis}"
+                if entry.is_measured
+                else f"about {typical} ({low}-{high})"
             )
             flags = [str(entry.candidate.flags[flag]) for flag in (TENSOR, DATA, SEQUENCES, BATCHED_TOKENS)]
             rows.append(
@@ -131,21 +138,37 @@ def estimated(goal: Goal, layouts: Sequence[list[Candidate]], unfit: dict[str, s
 
 def measured(before: Answer, findings: Findings) -> Answer:
     """Return the answer after trials. Only what was measured can win."""
-    tried = [Entry(one, rate, is_measured=True) for one, rate in findings.rates.items()]
-    layouts = {one.candidate.layout for one in tried}
+    latest = {one: trial for one, trial in findings.trials if trial.runs}
+    tried = [
+        Entry(one, rate, True, bool(rate and not latest[one].rate)) for one, rate in findings.rates.items()
+    ]
     entries = sorted((one for one in tried if one.replicas), key=lambda one: (one.dollars, -one.rate))
+    layouts = {one.candidate.layout for one in entries}
+    failed = {
+        one.layout: f"{one.title}: {outcome(trial)}"
+        for one, trial in findings.trials
+        if trial.is_over and one.layout not in layouts
+    }
+    layouts |= set(failed)
     entries += [one for one in before.entries if one.candidate.layout not in layouts]
-    ruled_out = {what: why for what, why in before.ruled_out.items() if what not in layouts}
+    ruled_out = {what: why for what, why in before.ruled_out.items() if what not in layouts} | failed
     if winner := findings.winner:
-        best = Entry(winner.candidate, winner.rate, is_measured=True)
-        again = (
-            "It held when it was measured again." if winner.is_confirmed else "It has not held a second time."
-        )
+        best = Entry(winner.candidate, winner.rate, True, winner.is_derated)
+        again = "It has not been measured again, and short runs can overstate a rate."
+        if winner.is_confirmed:
+            again = "It held when it was measured again."
+        elif winner.is_derated:
+            again = "It did not hold when measured again, so this rests on a lower rate that was not run."
         return Answer(
             before.goal, entries, ruled_out, best, f"The cheapest that was measured is {best.how}. {again}"
         )
-    runs = [(one, run) for one, trial in findings.trials for run in trial.runs if run.rate != "inf"]
-    verdict = "Nothing that was measured meets this." if runs else "Nothing was measured."
+    runs = [
+        (one, run)
+        for one, trial in findings.trials
+        for run in trial.runs
+        if run.rate != "inf" and run.missed_targets
+    ]
+    verdict = "Nothing that was measured meets this." if tried or runs else "Nothing was measured."
     answer = Answer(before.goal, entries, ruled_out, None, verdict)
     if too_slow := max((one for one in tried if one.rate), key=lambda one: one.rate, default=None):
         _add_miss(answer, too_slow, _why_not(too_slow))

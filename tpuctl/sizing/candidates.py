@@ -19,6 +19,7 @@ TENSOR = "tensor-parallel-size"
 DATA = "data-parallel-size"
 # Powers of two, since a step is padded to one.
 FLAGS = {SEQUENCES: (16, 32, 64, 128, 256, 512), BATCHED_TOKENS: (512, 1024, 2048, 4096, 8192)}
+_FOR_A_WHOLE_IMAGE = 4096  # batched tokens. vLLM refuses to start if an image that it cannot split has more
 _FOR_EACH_DOUBLING = 0.005  # a larger flag pads more and compiles longer, and so must gain this much
 
 
@@ -114,6 +115,8 @@ class Candidate:
 def with_each_flag(layout: Candidate) -> list[Candidate]:
     """Return the layout with each combination of the flags that it leaves open."""
     sequences, tokens = ([layout.flags[flag]] if flag in layout.flags else FLAGS[flag] for flag in FLAGS)
+    if layout.engine.facts.modalities and not layout.engine.args.get("language-model-only"):
+        tokens = [budget for budget in tokens if budget >= _FOR_A_WHOLE_IMAGE] or tokens
     pairs = [(count, budget) for count in sequences for budget in tokens]
     allowed = [pair for pair in pairs if pair[1] >= pair[0]] or [
         (pairs[0][0], max(pairs[0]))

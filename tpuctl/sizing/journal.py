@@ -55,8 +55,17 @@ class Journal(Stored):
     id: str = Field(default_factory=lambda: secrets.token_hex(3))
     question: str  # a digest of all that the trials depend on
     model_commit: str | None = None
+    ready_limit: int = 0  # the longest `limits.ready` so far
     leases: list[Lease] = []
     trials: list[Trial] = []
+
+    def allow_for_starting(self, seconds: int) -> None:
+        """Give the servers that did not start another try, if they now have longer."""
+        if seconds > self.ready_limit:
+            self.ready_limit = seconds
+            for trial in self.trials:
+                if trial.error and not trial.runs:
+                    trial.error, trial.is_over = None, False
 
     @property
     def open_lease(self) -> Lease | None:
@@ -84,7 +93,8 @@ def load(folder: Path, question: str) -> Journal:
         ) from None
     if journal.question != question:
         raise UsageError(
-            f"{folder} holds a search for another model, load or target.", "Choose another --output."
+            f"{folder} holds a search for another model, software, load or target.",
+            "Choose another --output.",
         )
     return journal
 

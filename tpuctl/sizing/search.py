@@ -45,6 +45,7 @@ class Winner:
     candidate: Candidate
     rate: float  # of one replica
     is_confirmed: bool
+    is_derated: bool  # a higher rate did not hold, and this one has not been run
     trial: Trial
 
 
@@ -68,8 +69,8 @@ class Findings:
         """Each measured candidate's highest rate, lowered where it did not hold a second time."""
         found = {}
         for candidate, trial in self.trials:
-            if trial.confirms and trial.is_over and not trial.rate:
-                found[candidate] = trial.confirms * _AFTER_A_MISS if trial.runs else 0
+            if trial.confirms and trial.runs and not trial.rate:
+                found[candidate] = trial.confirms * _AFTER_A_MISS
             elif not trial.confirms and (trial.rate or (trial.is_over and trial.runs)):
                 found[candidate] = trial.rate
         return found
@@ -80,8 +81,9 @@ class Findings:
         best = min(rates, key=lambda one: (one.dollars_a_month(rates[one]), -rates[one]), default=None)
         if not best or best.dollars_a_month(rates[best]) == math.inf:
             return None
-        latest = [trial for candidate, trial in self.trials if candidate is best and trial.rate][-1]
-        return Winner(best, rates[best], bool(latest.confirms), latest)
+        own = [trial for candidate, trial in self.trials if candidate is best and trial.runs]
+        latest = [trial for trial in own if trial.rate][-1]
+        return Winner(best, rates[best], bool(latest.confirms), not own[-1].rate, latest)
 
 
 def most_starts(layouts: Sequence[list[Candidate]]) -> int:
@@ -119,6 +121,7 @@ class Search:
         self._say = say
         self._losses: Counter[str] = Counter()
         self._age = 0.0  # of the open lease
+        self._fresh: Trial | None = None  # it has not been begun, so its whole time will be known
 
     def run(self) -> None:
         """Go on from where the journal ends. No TPU is left when this returns or raises."""
@@ -163,14 +166,15 @@ class Search:
 
     def _most_promising(self, among: list[Candidate]) -> Candidate | None:
         trials = self.findings.trials
-        tried = {candidate for candidate, trial in trials if trial.is_over}
-        failed = [candidate for candidate, trial in trials if trial.is_over and not trial.runs]
+        tried = [candidate for candidate, trial in trials if trial.is_over]
+        failed = [candidate for candidate in tried if candidate not in self.findings.rates]
         return Beliefs(among, self.findings.rates).most_promising(
             [one for one in among if one not in tried], failed
         )
 
     def _add(self, trial: Trial) -> Trial:
         self._journal.trials.append(trial)
+        self._fresh = trial
         return trial
 
     def _carry_on(self, trial: Trial) -> None:
@@ -180,6 +184,7 @@ class Search:
         again = " again" if trial.confirms else ""
         self._say(f"Trial {self._journal.trials.index(trial) + 1}: measuring {candidate.title}{again}.")
         age = self._age
+        is_whole, self._fresh = trial is self._fresh, None
         try:
             settings, trial.locked = self._tpus.serve(lease, candidate)
             while following := self._next_run(candidate, trial, settings):
@@ -191,25 +196,28 @@ class Search:
             self._losses[lease.tpu_type] += 1
             if isinstance(error, CapacityError) or self._losses[lease.tpu_type] >= _LOSSES:
                 self.unavailable[lease.tpu_type] = error.message
+                if not trial.runs and trial is self._journal.trials[-1]:  # it is chosen again, or not
+                    self._journal.trials.pop()
             self._say(f"{error.message} The runs so far are kept.")
             self._end_lease()
             return
         self._losses.clear()
         trial.is_over = True
-        trial.seconds = (self._tpus.age(lease) or age) - age
+        if is_whole:
+            trial.seconds = (self._tpus.age(lease) or age) - age
         self._save()
         self._say(f"{candidate.title}: {outcome(trial)}")
 
     def _next_run(self, candidate: Candidate, trial: Trial, settings: Bench) -> Bench | None:
         if not trial.confirms:
-            return max_rate.next_settings(settings, trial.runs) or _for_one_fewer(candidate, trial, settings)
+            return max_rate.next_short_run(settings, trial.runs) or _for_one_fewer(candidate, trial, settings)
         earlier = [run for one, other in self.findings.trials if one is candidate for run in other.runs]
         other_arrivals = settings.model_copy(update={"seed": (settings.seed + len(earlier)) % 2**32})
-        return None if trial.runs else max_rate.at_rate(other_arrivals, trial.confirms, earlier)
+        return None if trial.runs else max_rate.at_rate(other_arrivals, trial.confirms, earlier, is_long=True)
 
     @property
     def _trial_seconds(self) -> float:
-        timed = [trial.seconds for trial in self._journal.trials if trial.runs and not trial.confirms]
+        timed = [trial.seconds for trial in self._journal.trials if trial.runs]
         return max(max(timed, default=0) * 1.2 or TRIAL_SECONDS, _SHORTEST_LIFETIME)
 
     def _can_afford(self, candidate: Candidate, then: Candidate | None = None) -> bool:
