@@ -39,7 +39,7 @@ class Work:
     deaths: int = 0
     delay: float = 0.5  # before its next try
     first_failed: "dict[Evidence, float]" = field(default_factory=dict)  # when it was sent, by server
-    companion: "Try | None" = None  # another row's, which was under way at its last failure
+    companion: "Try | None" = None  # the oldest try that was under way at its last failure
 
     @property
     def has_had_its_last_try(self) -> bool:

@@ -111,8 +111,8 @@ class Lane:
                 reply = await self._link.post(work.route, work.body)
         self._tries[attempt] = None
         attempt.has_failed = not reply.is_answer
-        if attempt.has_failed:
-            work.companion = next((other for other in reversed(self._tries) if other is not attempt), attempt)
+        if attempt.has_failed:  # a try that was sent later may have come after a restart
+            work.companion = next(iter(self._tries))
         setback = await self._setback(reply) if attempt.has_failed else None
         del self._tries[attempt]
         self._suspects -= bool(work.deaths)
