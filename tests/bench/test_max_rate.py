@@ -49,3 +49,13 @@ def test_a_stricter_target_gives_a_lower_rate_and_an_impossible_one_none():
 
 def test_a_run_that_is_shorter_than_an_answer_shows_nothing():
     assert run_against(Bench(rates=[100], requests=8), slots=8, seconds=4).missed_targets
+
+
+def test_an_overload_that_takes_minutes_to_show_does_not_pass():
+    settings = Bench.model_validate({"targets": {"p95_ttft": "1s"}})
+    runs = []
+    while following := max_rate.next_settings(settings, runs):
+        run = run_against(following, slots=64, seconds=4)
+        is_cache_full = run.rate != "inf" and (run.rate - 12) * following.requests / run.rate > 200
+        runs.append(run.model_copy(update={"missed_targets": ["full"]}) if is_cache_full else run)
+    assert 10 < max_rate.outcome(runs).rate <= 12 + 200 / 300

@@ -2,12 +2,16 @@
 
 import contextlib
 import random
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.search import play
+from tests.support import simulated_tpus
 from tests.support.simulated_tpus import Killed, SimulatedTpus
-from tpuctl.errors import QuotaError
+from tpuctl.errors import QuotaError, ServerError
+from tpuctl.sizing import answer
+from tpuctl.sizing.candidates import with_each_flag
 
 
 @pytest.mark.parametrize("seeds", [range(10), pytest.param(range(100), marks=pytest.mark.campaign)], ids=len)
@@ -87,4 +91,46 @@ def test_a_winner_that_does_not_hold_a_second_time_gets_more_replicas_or_loses(m
     assert winner.is_confirmed and (winner.candidate, winner.rate) != (
         honest.winner.candidate,
         honest.winner.rate,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "basis", "words"), [("start", "measured", "not been"), ("miss", "derated", "not run")]
+)
+def test_a_winner_that_was_not_confirmed_says_why(monkeypatch, fault, basis, words):
+    world = SimulatedTpus(0, preempts=False)
+    measure = world.measure
+
+    def never_again(settings, so_far):
+        if settings.seed and fault == "start":
+            raise ServerError("It ran out of memory.")
+        result = measure(settings, so_far)
+        if settings.seed:
+            result.runs[-1].missed_targets = ["a target is missed"]
+        return result
+
+    monkeypatch.setattr(world, "measure", never_again)
+    monkeypatch.setattr(simulated_tpus, "most_starts", lambda _: 1)
+    found = answer.measured(world.sized.answer, world.search(500).findings)
+    assert (found.winner.basis, words in found.verdict) == (basis, True)
+
+
+def test_a_layout_that_did_not_start_is_ruled_out(monkeypatch):
+    world = SimulatedTpus(0, preempts=False)
+    cheapest = world.sized.answer.winner.candidate.layout
+    true_rate = world.true_rate
+    monkeypatch.setattr(world, "true_rate", lambda one: None if one.layout == cheapest else true_rate(one))
+    found = answer.measured(world.sized.answer, world.search(500).findings)
+    assert "out of memory" in found.ruled_out[cheapest]
+    assert cheapest not in {entry.candidate.layout for entry in found.entries}
+
+
+def test_a_model_that_takes_images_gets_room_for_a_whole_one():
+    one = SimulatedTpus(0).sized.layouts[0][0]
+    engine = replace(
+        one.engine, facts=one.engine.facts.model_copy(update={"modalities": ("image",)}), args={}
+    )
+    assert (
+        min(each.flags["max-num-batched-tokens"] for each in with_each_flag(replace(one, engine=engine)))
+        == 4096
     )

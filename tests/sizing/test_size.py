@@ -8,6 +8,8 @@ import pytest
 from tpuctl.agent.limits import settings_in
 from tpuctl.app.benchmark import Benchmark
 from tpuctl.bench.result import Run
+from tpuctl.cloud.google_cloud import GoogleCloud
+from tpuctl.errors import RecipeError
 from tpuctl.recipe.loader import from_text
 
 LLAMA = "meta-llama/Llama-3.1-8B-Instruct"
@@ -163,7 +165,7 @@ def test_a_search_leases_within_its_budget_and_leaves_a_locked_recipe_and_no_tpu
 
     runs = len(measuring.runs)
     assert (measuring().json["spent"], len(measuring.runs)) == (found["spent"], runs)
-    assert "another model, load or target" in measuring("--rate=21", code=2).err
+    assert "another model, software, load or target" in measuring("--rate=21", code=2).err
 
 
 def test_a_preemption_is_not_held_against_the_candidate(world, measuring):
@@ -206,3 +208,33 @@ def test_a_server_that_does_not_start_is_a_result_and_no_capacity_is_said(world,
     world.google.fault("quota")
     found = measuring("-o", "other").json
     assert (found["spent"], found["ruled_out"][-1]["candidate"], world.google.resources) == (0, "v6e-1", [])
+
+
+def test_a_server_that_needed_longer_is_tried_again_within_the_same_budget(world, measuring):
+    world.vms.fail("server", log="RESOURCE_EXHAUSTED: no room")
+    before = measuring().json
+    assert measuring("--set=ssh.user=other").json["spent"] == before["spent"]
+    creates = len(world.google.creates)
+    measuring("--set=limits.ready=3h")
+    assert len(world.google.creates) > creates
+
+
+def test_googles_refusal_of_a_create_is_not_held_against_a_candidate(world, measuring, monkeypatch):
+    def refuse(*_):
+        raise RecipeError("FLEX_START provisioning model is not supported.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GoogleCloud, "create", refuse)
+        found = measuring().json
+    assert (found["trials"], "FLEX_START" in found["ruled_out"][-1]["reason"]) == ([], True)
+    assert measuring().json["confirmed"]
+
+
+def test_the_context_has_room_for_the_longest_answer(world):
+    chats = [
+        {"messages": [{"role": "user", "content": "x"}, {"role": "assistant", "content": "y" * size}]}
+        for size in (*[40] * 50, 24_000)
+    ]
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    found = world("size", LLAMA, "--rate=1", "--prompts=chats.jsonl").json
+    assert found["recipe"]["serve"][0]["args"]["max-model-len"] == 8192

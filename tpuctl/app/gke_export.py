@@ -3,10 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from packaging.version import Version
+
 from tpuctl.app import checks
+from tpuctl.engines.vllm import PINNED_VERSION
 from tpuctl.gke import gaps, objects, text
 from tpuctl.gke.nodes import nodes_for
-from tpuctl.gke.pod import SHUTDOWN_FLAG
+from tpuctl.gke.pod import DRAIN_SECONDS, SHUTDOWN_FLAG
 from tpuctl.gke.workload import RAY_TOKEN, Workload
 from tpuctl.plan import defaults, host_plan, image_check, server_settings
 from tpuctl.plan.gather import look_up_models
@@ -18,7 +21,7 @@ from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
 from tpuctl.state.record import Record
 
-_DRAIN_SECONDS = 600
+_DRAINS_SINCE = Version("0.28.0")  # the oldest that is known to have the flag
 _HF_TOKEN = "HF_TOKEN"
 
 
@@ -46,14 +49,15 @@ def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks
     server = in_an_image.serve[0]
     settings = server_settings.planned(resolved, server)
     facts = resolved.facts_of(server)
-    can_drain = SHUTDOWN_FLAG in server.args or defaults.certain_version(in_an_image.install, resolved.pins)
+    version = defaults.certain_version(in_an_image.install, resolved.pins)
+    can_drain = version and Version(version) >= _DRAINS_SINCE
     is_a_commit = len(server.revision or "") == 40
     workload = Workload(
         in_an_image,
         nodes,
         defaults.image(in_an_image.install, resolved.pins),
         args=settings.args
-        | ({SHUTDOWN_FLAG: _DRAIN_SECONDS} if can_drain and SHUTDOWN_FLAG not in server.args else {}),
+        | ({SHUTDOWN_FLAG: DRAIN_SECONDS} if can_drain and SHUTDOWN_FLAG not in server.args else {}),
         env=settings.env,
         commit=resolved.commit_of(server) or (server.revision if is_a_commit else None),
         weights_format=host_plan.weights_format(resolved, server),
@@ -61,10 +65,6 @@ def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks
         secrets=_secrets(resolved, record) | ({RAY_TOKEN: True} if nodes.hosts > 1 else {}),
     )
     warnings = gaps.warnings(recipe, workload, has_own_image=bool(image))
-    if not can_drain:
-        warnings.append(
-            f"Answers are cut when a pod ends. If its vLLM has the flag: --set serve.args.{SHUTDOWN_FLAG}=600"
-        )
     if not facts:
         warnings.append(
             "The model's shape is unknown, so check tensor-parallel-size, max-model-len and the disk's size."
@@ -81,7 +81,8 @@ def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks
 def _in_an_image(recipe: Recipe, image: str | None) -> Recipe:
     """Return the recipe with vLLM's image of the same version, or the user's, in place of its install."""
     install = recipe.install
-    kept = {"image": image or install.image, "version": None if image else install.version}
+    is_the_default = install.method == "pip" and install.version == PINNED_VERSION  # its image may be older
+    kept = {"image": image or install.image, "version": None if image or is_the_default else install.version}
     mounts = [mount for mount in install.mounts if mount.startswith("gs://")]
     in_an_image = Install.model_validate(
         {"method": "docker", **kept, "shm_size": install.shm_size, "mounts": mounts}

@@ -9,6 +9,7 @@ from tpuctl.preflight.check import Check
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.ssh import Ssh
 
+_CACHES = ("HF_HOME", "TMPDIR")  # variables whose folder may start empty
 _BUILD = "Build an image that has this, and name it with --image."
 
 
@@ -34,6 +35,15 @@ def errors(recipe: Recipe, has_own_image: bool) -> list[Check]:
         found.append(
             _error("install.docker_args has no counterpart.", "Leave it out, and edit the manifests.")
         )
+    dropped = [
+        mount.split(":")[1] for mount in install.mounts if ":" in mount and not mount.startswith("gs://")
+    ]
+    found += [
+        _error(f"env.{name} is in a folder of the VM's.", "Mount a bucket there, or leave the variable out.")
+        for name, value in recipe.env.items()
+        if not (name.startswith(_CACHES) or "CACHE" in name or value.startswith("/dev/shm"))
+        and any(PurePosixPath(value).is_relative_to(folder) for folder in dropped)
+    ]
     if has_own_image:
         return found
     installed = {
@@ -99,6 +109,9 @@ def warnings(recipe: Recipe, workload: Workload, has_own_image: bool) -> list[st
             tpu.capacity
         )
         > 1,
+        "Flex-start nodes end after at most seven days, and the pods then wait for new ones.": "flex-start"
+        in tpu.capacity,
+        "TPU7x needs GKE 1.34.0-gke.2201000 or later.": tpu.type.startswith("tpu7x"),
         "An autoscaler cannot go to zero, so one replica always runs, and no request is held.": service
         and service.replicas.min < workload.replicas[0],
         "service.scale_down_after is cut to an hour, Kubernetes' limit.": service

@@ -2,9 +2,11 @@
 
 import math
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
 from tpuctl.engines.registry import engine_of
+from tpuctl.engines.vllm import is_vllms_own
 from tpuctl.gke.nodes import capacity_labels
 from tpuctl.gke.workload import CACHE_FOLDER, MODEL_FOLDER, Bucket, Workload
 from tpuctl.preflight.model_config import Fields
@@ -13,6 +15,7 @@ Json = dict[str, Any]
 APP = "app.kubernetes.io/name"
 SERVES = "app.kubernetes.io/component"
 SHUTDOWN_FLAG = "shutdown-timeout"
+DRAIN_SECONDS = 600
 _UNLISTING_SECONDS = 15  # for the Service to stop sending requests, before vLLM hears of its end
 _PROBE_SECONDS = 10
 _TPU = "google.com/tpu"
@@ -31,6 +34,19 @@ skip += ["pytorch_model*.bin"] if weights else []
 skip += (others if form == "mistral" else mistrals) if mistrals and others else []
 snapshot_download(repo, revision=revision, local_dir=folder, ignore_patterns=skip)
 """
+# For a vLLM that may lack the flag, and would cut its answers on SIGTERM.
+_WAIT_FOR_ANSWERS = """\
+import re, sys, time, urllib.request
+port, first, most = map(int, sys.argv[1:])
+time.sleep(first)
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+for _ in range(most):
+    figures = direct.open(f"http://127.0.0.1:{port}/metrics", timeout=10).read().decode()
+    if not any(map(float, re.findall(r"(?m)^vllm:num_requests_(?:running|waiting){.*} (.+)", figures))):
+        break
+    time.sleep(1)
+"""
+_FOR_THE_DOWNLOAD = ("HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _RAY = 'ray start --node-ip-address="$VLLM_HOST_IP" --disable-usage-stats'
 _LEADER = f"""\
 set -e
@@ -57,16 +73,18 @@ def command_line(workload: Workload) -> list[str]:
         server, MODEL_FOLDER if server.is_downloaded else server.model, workload.args
     )
     argv[argv.index("127.0.0.1", -4)] = "0.0.0.0"
+    if is_vllms_own(server.launcher or argv):  # its folder on the VM is not in the image
+        argv[0] = PurePosixPath(argv[0]).name
     return argv
 
 
 def template(workload: Workload, serves: bool = True) -> Json:
     """Return a pod template. One that does not serve is a slice's further host."""
-    draining = Fields({**workload.server.args, **workload.args}).number(SHUTDOWN_FLAG)
     spec = {
         "serviceAccountName": workload.name,
         "enableServiceLinks": False,  # a Service called vllm would set VLLM_PORT
-        "terminationGracePeriodSeconds": draining + 3 * _UNLISTING_SECONDS,
+        "terminationGracePeriodSeconds": (_vllms_own_wait(workload) or DRAIN_SECONDS)
+        + 3 * _UNLISTING_SECONDS,
         **_placement(workload),
         **({"initContainers": [_download(workload)]} if workload.server.from_hub else {}),
         "containers": [_container(workload) | (_server(workload) if serves else _ray_worker())],
@@ -77,6 +95,10 @@ def template(workload: Workload, serves: bool = True) -> Json:
         unlimited = {f"gke-gcsfuse/{what}-limit": "0" for what in ("cpu", "memory", "ephemeral-storage")}
         metadata["annotations"] = {"gke-gcsfuse/volumes": "true", **unlimited}
     return {"metadata": metadata, "spec": spec}
+
+
+def _vllms_own_wait(workload: Workload) -> int:
+    return Fields({**workload.server.args, **workload.args}).number(SHUTDOWN_FLAG)
 
 
 def _placement(workload: Workload) -> Json:
@@ -111,6 +133,7 @@ def _container(workload: Workload) -> Json:
         "VLLM_NO_USAGE_STATS": "1",
         **engine_of(server).environment(server, MODEL_FOLDER, CACHE_FOLDER),
         **workload.env,
+        **workload.recipe.env,
     }
     own_address = []
     if workload.is_a_slice:
@@ -129,6 +152,11 @@ def _server(workload: Workload) -> Json:
     argv = command_line(workload)
     start = ["sh", "-c", _LEADER, "sh"] if workload.is_a_slice else [argv.pop(0)]
 
+    waits = [workload.server.port, _UNLISTING_SECONDS, 0 if _vllms_own_wait(workload) else DRAIN_SECONDS]
+    before_the_end = (
+        ["python3", "-c", _WAIT_FOR_ANSWERS, *map(str, waits)] if waits[-1] else ["sleep", str(waits[1])]
+    )
+
     def probe(seconds: float) -> Json:
         return {
             "httpGet": {"path": "/health", "port": "http"},
@@ -144,7 +172,7 @@ def _server(workload: Workload) -> Json:
         "startupProbe": probe(workload.recipe.limits.ready),
         "readinessProbe": probe(30),
         "livenessProbe": probe(600),  # a new shape can be compiled while it serves
-        "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}},
+        "lifecycle": {"preStop": {"exec": {"command": before_the_end}}},
     }
 
 
@@ -154,6 +182,7 @@ def _ray_worker() -> Json:
 
 def _download(workload: Workload) -> Json:
     server = workload.server
+    env = {name: value for name, value in workload.recipe.env.items() if name.upper() in _FOR_THE_DOWNLOAD}
     words = [
         server.model,
         workload.commit or server.revision or "main",
@@ -165,15 +194,13 @@ def _download(workload: Workload) -> Json:
         "image": workload.image,
         "command": ["python3", "-c", _DOWNLOAD],
         "args": list(map(_literal, words)),
-        "env": _variables(workload, {}),
+        "env": _variables(workload, env),
         "volumeMounts": [{"name": "model", "mountPath": MODEL_FOLDER}],
     }
 
 
 def _variables(workload: Workload, env: dict[str, str]) -> list[Json]:
-    plain = {
-        name: value for name, value in {**env, **workload.recipe.env}.items() if name not in workload.secrets
-    }
+    plain = {name: value for name, value in env.items() if name not in workload.secrets}
     return [
         *({"name": name, "value": _literal(value)} for name, value in plain.items()),
         *(

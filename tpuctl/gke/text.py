@@ -132,20 +132,23 @@ def _node_pool(workload: Workload, capacity: str) -> str:
 def _secret(workload: Workload) -> str:
     """Return the command, which passes each value through a pipe and so keeps it out of any command line."""
     listed = {secret.name: secret for secret in workload.recipe.secrets}
+    reading = []  # first, since kubectl would store an empty value where the pipe fails
     parts = [f"kubectl create secret generic {workload.secret_name}"]
     for name in workload.secrets:
         secret = listed.get(name)
-        source = f'printf %s "${secret.source if secret else name}"'
+        variable = secret.source if secret else name
         if secret and (version := secret.version_in(workload.recipe.tpu.project or "-")):
             _, project, _, stored, _, number = version.split("/")
             where = [] if project == "-" else [f"--project={project}"]
-            source = shlex.join(
-                ["gcloud", "secrets", "versions", "access", number, f"--secret={stored}", *where]
-            )
+            access = ["gcloud", "secrets", "versions", "access", number, f"--secret={stored}", *where]
+            variable = f"value_of_{name}"
+            reading.append(f"{variable}=$({shlex.join(access)})")
         elif name == RAY_TOKEN and not secret:
-            source = "openssl rand -hex 24 | tr -d '\\n'"
-        parts.append(f"--from-file={name}=<({source})")
-    return " \\\n  ".join(parts)
+            reading.append(f"{variable}=$(openssl rand -hex 24)")
+        else:
+            reading.append(f': "${{{variable}:?}}"')
+        parts.append(f'--from-file={name}=<(printf %s "${variable}")')
+    return " &&\n".join([*reading, " \\\n  ".join(parts)])
 
 
 def _grants(workload: Workload) -> str:

@@ -11,8 +11,8 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
 
 RAY_TOKEN = "RAY_AUTH_TOKEN"
-MODEL_FOLDER = "/models/model"
-CACHE_FOLDER = "/cache"
+MODEL_FOLDER = "/tpuctl/model"
+CACHE_FOLDER = "/tpuctl/cache"
 
 
 class Bucket(NamedTuple):

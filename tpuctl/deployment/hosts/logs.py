@@ -119,6 +119,11 @@ def save(deployment: Deployment, seconds: float) -> Path | None:
                     (folder / Path(name).name).write_bytes(masking.masked(text).encode())
                 if report := controller.report(seconds):
                     deployment.apply(transitions.note_incidents, report.events)
+                # Last, since a replica that hangs takes all the time that is left.
+                of_all = {"replica": None, "step": None, "model": None, "worker": "0"}
+                lines = controller.logs({**of_all, "tail": SAVED_LINES, "follow": False})
+                text = masking.masked("".join(f"{line}\n" for line in lines))
+                (folder / "replicas.log").write_bytes(text.encode())
 
     if deployment.record.hosts and deployment.record.hosts[0].host_key:
         fetching = threading.Thread(target=fetch, daemon=True)
