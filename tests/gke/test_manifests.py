@@ -150,6 +150,7 @@ def test_a_recipes_text_stays_text(name, text):
             "install.packages",
         ),
         ("qwen2-v6e", ["install.mounts=/data/m:/cfg", "env.CONFIG=/cfg/a"], "env.CONFIG"),
+        ("qwen2-v6e", ["serve.args.chat-template=./own.jinja"], "own.jinja is on the VM"),
         ("qwen2-v6e", ["serve.model=/mnt/weights"], "/mnt/weights is on the VM"),
     ],
 )

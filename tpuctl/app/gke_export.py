@@ -18,6 +18,7 @@ from tpuctl.preflight.check import Check, refusal
 from tpuctl.preflight.known_models import is_known_to_be_gated
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe.install import Install
+from tpuctl.recipe.loader import warnings_for
 from tpuctl.recipe.models import Recipe
 from tpuctl.state.record import Record
 
@@ -64,7 +65,7 @@ def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks
         weights_bytes=facts.download_bytes if facts and server.from_hub else 0,
         secrets=_secrets(resolved, record) | ({RAY_TOKEN: True} if nodes.hosts > 1 else {}),
     )
-    warnings = gaps.warnings(recipe, workload, has_own_image=bool(image))
+    warnings = gaps.warnings(recipe, workload, has_own_image=bool(image)) + warnings_for(recipe)
     if not facts:
         warnings.append(
             "The model's shape is unknown, so check tensor-parallel-size, max-model-len and the disk's size."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpuctl import paths
-from tpuctl.app import estimating, recipes
+from tpuctl.app import checks, estimating, recipes
 from tpuctl.app.app import App
 from tpuctl.app.size_choices import SEARCHED, Choices
 from tpuctl.bench import saved
@@ -15,6 +15,7 @@ from tpuctl.bench.result import Result
 from tpuctl.client.request_form import text_of
 from tpuctl.errors import UsageError
 from tpuctl.preflight import memory
+from tpuctl.preflight.check import refusal
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe import accelerators, loader
@@ -22,7 +23,6 @@ from tpuctl.recipe.accelerators import Accelerator
 from tpuctl.recipe.bench import Bench
 from tpuctl.recipe.loader import Overrides
 from tpuctl.recipe.models import Limits, Recipe
-from tpuctl.recipe.server_args import normalise_flag
 from tpuctl.recipe.writer import as_yaml
 from tpuctl.sizing import answer as answers
 from tpuctl.sizing.answer import Answer
@@ -55,6 +55,8 @@ class Sized:
 
 def load(reference: str, overrides: Overrides) -> Recipe:
     """Load a recipe, or make one for a model."""
+    if any(one.startswith(("service.replicas", "service.concurrency")) for one in overrides.sets):
+        raise UsageError("`size` chooses a service's replicas and concurrency.", "Set them in its result.")
     if loader.exists(reference) or reference.endswith((".yaml", ".yml", ".json")):
         recipe = recipes.load(reference, overrides, skip_checks=False)
     else:
@@ -70,6 +72,8 @@ def load(reference: str, overrides: Overrides) -> Recipe:
         recipe = loader.from_mapping(fields, overrides, paths.defaults_file())
         if not (recipe.limits.lifetime or any(one.startswith("limits.lifetime=") for one in overrides.sets)):
             recipe = loader.reload(recipe.to_json(), Overrides(["limits.lifetime=4h"]))
+        if error := refusal(checks.settle_flags(recipe, None)[1], can_skip=False):
+            raise error
     estimating.server_of(recipe)
     if len(recipe.serve) > 1 or recipe.serve[0].chips or recipe.tpu.existing:
         raise UsageError(
@@ -93,11 +97,9 @@ def rank(question: Question, facts: ModelFacts, own: Sequence[Result]) -> Sized:
     server = recipe.serve[0]
     workload, load, longest = _lengths(question)
     stored = recipe.to_json()
-    fixed = [
-        normalise_flag(one.partition("=")[0].rpartition("args.")[2], "")[0]
-        for one in question.overrides.sets
-        if "args." in one.partition("=")[0]
-    ]
+    stored["serve"][0]["args"] = {}
+    own_sets = [one for one in question.overrides.sets if "args" in one.partition("=")[0].split(".")]
+    fixed = loader.reload(stored, Overrides(own_sets)).serve[0].args
     args = {flag: value for flag, value in server.args.items() if flag not in SEARCHED or flag in fixed}
     stored["serve"][0]["args"] = {**args, "max-model-len": _context(recipe, facts, longest)}
     stored["bench"] = workload.model_dump(mode="json")

@@ -109,7 +109,7 @@ def bench(
     if bare := [one for one in sweeps or [] if "=" not in one]:
         raise UsageError(f"{bare[0]} has no value.", "Example: --sweep max-num-seqs=64,128")
     plain = {"requests": requests, "input_tokens": input_tokens, "output_tokens": output_tokens}
-    plain |= {"rates": rates, "concurrency": concurrency, "prompts": prompts}
+    plain |= {"rates": rates, "concurrency": concurrency, "prompts": options.as_a_setting(prompts)}
     changes = [
         *(["bench.requests="] if prompts else []),  # one for each prompt, unless it is given too
         *(sets or []),

@@ -13,7 +13,7 @@ from tpuctl.display.text import paragraphs, table
 
 def positive(value: float | None) -> float | None:
     if value is not None and not (math.isfinite(value) and 1e-6 <= value <= 1e9):
-        raise typer.BadParameter("give a number above 0.")
+        raise typer.BadParameter("give a number from 0.000001 to a billion.")
     return value
 
 

@@ -73,3 +73,8 @@ Worker = Annotated[str, typer.Option("--worker", metavar="N|all", help="On a sli
 Model = Annotated[
     str | None, typer.Option("--model", help="Of several, by its served name. Default: the first.")
 ]
+
+
+def as_a_setting(path: str | None) -> str | None:
+    """Return a file's name so that `--set` does not take it for a list or a mapping."""
+    return f"./{path}" if path and path.startswith(("[", "{")) else path

@@ -84,7 +84,11 @@ def size(
         [*(sets or []), *([f"tpu.capacity={capacity}"] if capacity else [])], name, project, zone
     )
     base = sizing.load(subject, overrides)
-    lengths = {"input_tokens": input_tokens, "output_tokens": output_tokens, "prompts": prompts_file}
+    lengths = {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "prompts": options.as_a_setting(prompts_file),
+    }
     changes = [f"bench.{key}={value}" for key, value in lengths.items() if value is not None]
     changes += [*(["bench.prompts="] if input_tokens else []), *target_changes(targets or [])]
     question = sizing.Question(

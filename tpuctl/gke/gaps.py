@@ -59,6 +59,7 @@ def errors(recipe: Recipe, has_own_image: bool) -> list[Check]:
     ]
     mounted = [folder for _, folder, _ in install.bucket_mounts]
     paths = [*([] if server.is_downloaded else [server.model]), *vllm.paths_in(server.args)]
+    paths += [value for value in map(str, server.args.values()) if value.startswith(("./", "../", "~/"))]
     return found + [
         _error(f"{path} is on the VM.", "Put it in a bucket, and name that in serve.model or install.mounts.")
         for path in paths
