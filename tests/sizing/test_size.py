@@ -240,13 +240,15 @@ def test_the_context_has_room_for_the_longest_answer(world):
     assert found["recipe"]["serve"][0]["args"]["max-model-len"] == 8192
 
 
-@pytest.mark.parametrize("given", ["serve.args=--max-num-seqs 8", "serve.args={max_num_seqs: 8}"])
+@pytest.mark.parametrize(
+    "given", ["serve.args=--max-num-seqs 8", "serve.args={max_num_seqs: 8}", "serve.args.max-num-seq=8"]
+)
 def test_a_flag_stays_however_it_was_set(world, given):
     found = world("size", LLAMA, "--rate=2", f"--set={given}").json
     assert {one["args"]["max-num-seqs"] for one in found["candidates"]} == {8}
 
 
-@pytest.mark.parametrize("given", ["serve.args.max-num-seq=8", "service.replicas.max=2"])
+@pytest.mark.parametrize("given", ["serve.args.max-nun-seqs=8", "service.replicas.max=2"])
 def test_a_setting_that_it_cannot_keep_is_refused(world, given):
     world("size", LLAMA, "--rate=2", f"--set={given}", code=2)
     assert not list(world.folder.glob("*sized*"))

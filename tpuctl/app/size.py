@@ -72,8 +72,9 @@ def load(reference: str, overrides: Overrides) -> Recipe:
         recipe = loader.from_mapping(fields, overrides, paths.defaults_file())
         if not (recipe.limits.lifetime or any(one.startswith("limits.lifetime=") for one in overrides.sets)):
             recipe = loader.reload(recipe.to_json(), Overrides(["limits.lifetime=4h"]))
-        if error := refusal(checks.settle_flags(recipe, None)[1], can_skip=False):
-            raise error
+    recipe, found = checks.settle_flags(recipe, None)
+    if error := refusal(found, can_skip=False):
+        raise error
     estimating.server_of(recipe)
     if len(recipe.serve) > 1 or recipe.serve[0].chips or recipe.tpu.existing:
         raise UsageError(
@@ -99,7 +100,7 @@ def rank(question: Question, facts: ModelFacts, own: Sequence[Result]) -> Sized:
     stored = recipe.to_json()
     stored["serve"][0]["args"] = {}
     own_sets = [one for one in question.overrides.sets if "args" in one.partition("=")[0].split(".")]
-    fixed = loader.reload(stored, Overrides(own_sets)).serve[0].args
+    fixed = checks.settle_flags(loader.reload(stored, Overrides(own_sets)), None)[0].serve[0].args
     args = {flag: value for flag, value in server.args.items() if flag not in SEARCHED or flag in fixed}
     stored["serve"][0]["args"] = {**args, "max-model-len": _context(recipe, facts, longest)}
     stored["bench"] = workload.model_dump(mode="json")
