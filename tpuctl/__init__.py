@@ -3,13 +3,14 @@
 The command line and the names below are the public interface. Every submodule is private.
 """
 
-from tpuctl.api import Deployment, Job, RemoteFunction, attach, remote, up
+from tpuctl.api import BatchResult, Deployment, Job, RemoteFunction, attach, batch, connect, remote, up
 from tpuctl.errors import RemoteError
 from tpuctl.errors import TpuctlError as Error
 from tpuctl.events import Event
 from tpuctl.version import __version__
 
 __all__ = [
+    "BatchResult",
     "Deployment",
     "Error",
     "Event",
@@ -18,6 +19,8 @@ __all__ = [
     "RemoteFunction",
     "__version__",
     "attach",
+    "batch",
+    "connect",
     "remote",
     "up",
 ]

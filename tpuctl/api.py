@@ -7,11 +7,12 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, cast
 
 from tpuctl import masking
-from tpuctl.errors import Terminated, TpuctlError, as_error, interrupt_behind
+from tpuctl.errors import Terminated, TpuctlError, UsageError, as_error, interrupt_behind
 from tpuctl.events import Emit, Event
 
 if TYPE_CHECKING:
@@ -24,24 +25,78 @@ _Path = str | os.PathLike[str]
 
 
 class Deployment:
-    """A TPU that is ready. Leaving its `with` block deletes it."""
+    """A deployment or a service. Leaving its `with` block deletes it if `up` made it, and not otherwise."""
 
     def __init__(self, summary: Mapping[str, Any], on_event: Emit | None = None) -> None:
+        self._on_event = on_event
+        self._is_ours = True
+        self._take(summary)
+
+    def _take(self, summary: Mapping[str, Any]) -> None:
         self.name: str = summary["name"]
         self.id: str = summary["id"]
         self.url: str | None = summary["url"]  # None for a bare TPU
         self.models: list[str] = summary["models"]
         self.sandbox: bool = summary["sandbox"]
-        self._on_event = on_event
+
+    def __repr__(self) -> str:
+        where = " in the sandbox" if self.sandbox else ""
+        return f"<Deployment {self.name} ({self.id}){where}, models={self.models}, url={self.url!r}>"
 
     def __enter__(self) -> Self:
         self._leaving = contextlib.ExitStack()
-        self._leaving.enter_context(_unwinding_on_sigterm())
-        self._leaving.push(self._leave)
+        if self._is_ours:
+            self._leaving.enter_context(_unwinding_on_sigterm())
+            self._leaving.push(self._leave)
         return self
 
     def __exit__(self, *details: Any) -> None:
         self._leaving.__exit__(*details)
+
+    def status(self) -> dict[str, Any]:
+        """Look at it, and return what `tpuctl status --json` prints."""
+        from tpuctl.deployment.status import status
+
+        with _app(self._on_event) as app:
+            summary: dict[str, Any] = masking.masked_data(status(app.deployment(self.id)).to_json())
+        self._take(summary)
+        return summary
+
+    def logs(
+        self,
+        *,
+        tail: int | None = None,
+        step: str | None = None,
+        model: str | None = None,
+        worker: int | str = 0,
+        replica: str | None = None,
+    ) -> str:
+        """Return the server's log, or another, as the options of `tpuctl logs` choose it."""
+        from tpuctl.app import reading_logs
+
+        wanted = reading_logs.Wanted(step=step, model=model, worker=str(worker), replica=replica, tail=tail)
+        with _app(self._on_event) as app, reading_logs.opened(app.deployment(self.id), wanted) as (_, lines):
+            return masking.masked("".join(f"{line}\n" for line in lines))
+
+    def restart(self, *, sets: Sequence[str] = (), skip_checks: bool = False) -> None:
+        """Start the server anew, or replace a service's replicas, with these changes to the recipe."""
+        from tpuctl.app.up import restart
+        from tpuctl.deployment.summary import summarise
+
+        with _app(self._on_event) as app:
+            deployment = app.deployment(self.id)
+            restart(app, deployment, _listed(sets), skip_checks)
+            self._take(summarise(deployment).to_json())
+
+    def extend(self, duration: str | timedelta) -> datetime | None:
+        """Move the deadline by a time such as "2h", and return the new one."""
+        from tpuctl.app.extending import extend
+
+        with _app(self._on_event) as app:
+            seconds = _seconds(duration, "duration")
+            deployment = app.deployment(self.id)
+            extend(deployment, seconds)
+            return deployment.record.deadline
 
     def down(self) -> None:
         """Delete the TPU, and raise `tpuctl.Error` unless Google confirms it."""
@@ -49,7 +104,8 @@ class Deployment:
         from tpuctl.deployment.failure import timeouts_after
 
         with _app(self._on_event) as app:
-            teardown.save_and_delete_one(app.work_on(app.context.store.choose(self.id)), timeouts_after(None))
+            deployment = app.work_on(app.context.store.choose(self.id))
+            teardown.save_and_delete_one(deployment, timeouts_after(None), is_its_maker=self._is_ours)
 
     def _leave(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
         from tpuctl.app import teardown
@@ -93,12 +149,95 @@ def up(
             return Deployment(summarise(deployment).to_json(), on_event)
 
 
+def connect(name: str | None = None, *, on_event: Callable[[Event], None] | None = None) -> Deployment:
+    """Return a deployment or service that this machine knows, by its name or id, with its tunnel up."""
+    from tpuctl.deployment.hosts import tunnel
+    from tpuctl.deployment.summary import summarise
+
+    with _app(on_event) as app:
+        deployment = app.deployment(name)
+        deployment.require_wanted()
+        if deployment.record.model_names and deployment.record.hosts:
+            tunnel.ensure(deployment)
+        found = Deployment(summarise(deployment).to_json(), on_event)
+    found._is_ours = False
+    return found
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """How a batch stands. Rows that failed are in the file `errors`."""
+
+    total: int
+    succeeded: int
+    failed: int
+    input_tokens: int
+    output_tokens: int
+    dollars: float | None
+    output: str
+    errors: str
+    sandbox: bool
+
+
+def batch(
+    input: _Path,
+    output: _Path,
+    *,
+    on: str | Deployment | None = None,
+    url: str | None = None,
+    recipe: _Path | None = None,
+    tpus: int | None = None,
+    errors: _Path | None = None,
+    model: str | None = None,
+    concurrency: int | None = None,
+    retry_failed: bool = False,
+    ordered: bool = False,
+    patience: str | timedelta = "30m",
+    price: float | None = None,
+    project: str | None = None,
+    zone: str | None = None,
+    sets: Sequence[str] = (),
+    sandbox: bool = False,
+    skip_checks: bool = False,
+    on_event: Callable[[Event], None] | None = None,
+) -> BatchResult:
+    """Answer a file of requests, each exactly once, as `tpuctl batch` does. A second call goes on."""
+    from pathlib import Path
+
+    from tpuctl.app import batch as use_case
+    from tpuctl.app.batch_source import Where
+
+    with _app(on_event) as app:
+        if any(count is not None and count < 1 for count in (tpus, concurrency)):
+            raise UsageError("tpus and concurrency must be at least 1.")
+        where = Where(
+            on=on.id if isinstance(on, Deployment) else on, url=url, tpus=tpus, project=project, zone=zone,
+            recipe=os.fspath(recipe) if recipe else None, sets=_listed(sets), price=price, sandbox=sandbox,
+            skip_checks=skip_checks,
+        )  # fmt: skip
+        request = use_case.Request(
+            input=Path(input), output=Path(output), where=where, errors=Path(errors) if errors else None,
+            model=model, concurrency=concurrency, patience=_seconds(patience, "patience"),
+            retry_failed=retry_failed, ordered=ordered,
+        )  # fmt: skip
+        with use_case.opened(app, request) as work:
+            work.run()
+        found = work.document()
+        if found["failed"]:
+            app.warn(f"{found['failed']:,} of {found['total']:,} rows failed. {work.results.first_failure}")
+    found["dollars"] = found["cost"]["total"]
+    return BatchResult(**{field.name: found[field.name] for field in fields(BatchResult)})
+
+
 class Job(Generic[R]):
     """A function that was submitted. Another process on this machine gets it with `tpuctl.attach(job.id)`."""
 
     def __init__(self, job_id: str, on_event: Emit | None = None) -> None:
         self.id = job_id
         self._on_event = on_event
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
 
     def status(self) -> str:
         """Return running, succeeded, failed, cancelled or lost."""
@@ -162,6 +301,10 @@ class RemoteFunction(Generic[P, R]):
         self._where = where
         self._to_resume = to_resume or {}
         self._on_event = on_event
+
+    def __repr__(self) -> str:
+        where = [f"{key}={self._where[key]!r}" for key in ("tpu", "recipe", "on") if self._where.get(key)]
+        return f"<RemoteFunction {', '.join([self.local.__qualname__, *where])}>"
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         from tpuctl.app.run_job import follow_and_collect
@@ -230,6 +373,17 @@ def remote(
         "inputs": [os.fspath(one) for one in ([input] if isinstance(input, str | os.PathLike) else input)],
     }
     return lambda function: RemoteFunction(function, _listed(env), use_tpu, where, on_event, to_resume)
+
+
+def _seconds(duration: str | timedelta, name: str) -> int:
+    from tpuctl.recipe.values import parse_duration
+
+    try:
+        return parse_duration(
+            f"{duration.total_seconds():.0f}s" if isinstance(duration, timedelta) else duration
+        )
+    except ValueError as error:
+        raise UsageError(f"{name}: {error}.", 'Give a time such as "2h", or a timedelta.') from None
 
 
 def _listed(texts: Sequence[str]) -> list[str]:

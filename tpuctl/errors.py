@@ -38,6 +38,10 @@ class TpuctlError(Exception):
         }
 
 
+class DeclinedError(TpuctlError):
+    """The user has answered no. Nothing is wrong, but a script must not go on."""
+
+
 class UsageError(TpuctlError):
     kind = "usage"
     exit_code = 2

@@ -1,11 +1,15 @@
 """The Python API's own edge: events, errors and Ctrl-C."""
 
+import contextlib
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 
 import tpuctl
+from tests.support.batch_server import BatchServer
+from tests.support.batches import entries, prompts, write_rows
 from tpuctl.deployment.hosts import logs
 from tpuctl.events import ignore
 
@@ -163,3 +167,37 @@ print(*sys.modules)
 
     assert "tpuctl.app.lease" in loaded
     assert [name for name in loaded if name.startswith(("tpuctl.cli", "typer"))] == []
+
+
+def test_a_connected_deployment_is_used_and_outlives_its_block(world, google):
+    before = world.up(*MODEL, "limits.lifetime=1h").json
+    world.daemons.end_all()
+
+    with tpuctl.connect("demo", on_event=ignore) as demo:
+        assert demo.url and repr(demo).startswith(f"<Deployment demo ({before['id']}), models=")
+        assert demo.status()["state"] == "ready"
+        assert demo.logs(tail=5).splitlines() == world("logs", "-n5").json["lines"]
+        deadline = demo.extend(timedelta(hours=2))
+        assert deadline - datetime.fromisoformat(before["expires_at"]) == timedelta(hours=2)
+        demo.restart(sets=["serve.name=other"])
+        assert demo.models == ["other"]
+        with pytest.raises(tpuctl.Error, match="duration"):
+            demo.extend("soon")
+
+    assert len(google.resources) == 1
+    demo.down()
+    assert google.resources == []
+    with pytest.raises(tpuctl.Error):
+        tpuctl.connect("demo")
+
+
+def test_a_batch_is_answered_and_batch_stays_a_function(world, tmp_path):
+    write_rows(tmp_path / "in.jsonl", prompts(5))
+    with contextlib.closing(BatchServer()) as server:
+        first, again = (
+            tpuctl.batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl", url=server.url, on_event=ignore)
+            for _ in range(2)
+        )
+
+    assert first == again
+    assert (first.total, first.succeeded, len(entries(tmp_path / "out.jsonl"))) == (5, 5, 5)

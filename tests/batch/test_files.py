@@ -10,7 +10,7 @@ from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from tests.support.batches import entries, ids, prompts, write_rows
-from tpuctl.batch import rows
+from tpuctl.batching import rows
 
 IN, OUT, ERRORS = Path("in.jsonl"), Path("out.jsonl"), Path("out.errors.jsonl")
 CHAT = {"messages": [{"role": "user", "content": "Grüß \u2028 😀"}], "seed": 2**70, "x": {"y": [None, 0.1]}}

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from tests.support.batches import entries, ids, prompts, write_rows
 from tests.support.in_process import Killed
-from tpuctl.batch import runner
+from tpuctl.batching import runner
 
 ROWS = 12
 AT_ONCE = 3

@@ -5,7 +5,7 @@ import pytest
 from tpuctl.app import recipes
 from tpuctl.app.app import App
 from tpuctl.app.batch_tpu import OwnTpu
-from tpuctl.batch.server import Server
+from tpuctl.batching.server import Server
 from tpuctl.errors import CloudError, CloudUnavailableError, PreemptedError
 from tpuctl.events import ignore
 from tpuctl.recipe.loader import Overrides

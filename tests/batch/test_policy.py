@@ -10,12 +10,12 @@ import pytest
 
 from tests.support.batch_server import answer_to
 from tests.support.batches import entries, ids
-from tpuctl.batch import results, runner
-from tpuctl.batch.backlog import Backlog
-from tpuctl.batch.lane import Settings
-from tpuctl.batch.link import Load, Reply
-from tpuctl.batch.rows import ModelChoice, Row
-from tpuctl.batch.server import Server
+from tpuctl.batching import results, runner
+from tpuctl.batching.backlog import Backlog
+from tpuctl.batching.lane import Settings
+from tpuctl.batching.link import Load, Reply
+from tpuctl.batching.rows import ModelChoice, Row
+from tpuctl.batching.server import Server
 from tpuctl.client.endpoint import Http
 from tpuctl.errors import ServerError, StateError, TpuctlError
 

@@ -1,9 +1,14 @@
 """Output rules and exit codes that need no TPU."""
 
+import shlex
+
 import pexpect
 import pytest
+import typer
 
 from tpuctl import __version__
+from tpuctl.cli.main import app
+from tpuctl.cli.overview import EXAMPLES, GROUPS
 
 
 def test_help_cuts_nothing_short(cli):
@@ -86,3 +91,21 @@ def test_shell_completion(cli):
 
     assert complete("tpuctl tun") == ["tunnel"]
     assert complete("tpuctl up qw") == ["qwen2-service", "qwen2-v6e", "qwen3-tpu7x"]
+
+
+def test_every_command_is_in_a_group_and_has_an_example_that_parses():
+    root = typer.main.get_command(app)
+    inner = {
+        f"{name} {word}": command
+        for name, group in root.commands.items()
+        for word, command in getattr(group, "commands", {}).items()
+    }
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(root.commands)
+    assert EXAMPLES.keys() == root.commands.keys() | inner.keys()
+    for name, command in (root.commands | inner).items():
+        command.make_context(name, shlex.split(EXAMPLES[name])[1 + len(name.split()) :])
+
+
+def test_help_shows_the_groups_and_the_example(cli):
+    assert "Mind the bill:" in cli("--help").out
+    assert "Example: tpuctl keys revoke ci" in cli("keys", "revoke", "--help").out

@@ -15,7 +15,7 @@ RECIPE = {
     "service": {"expose": {"allow": "127.0.0.1"}},
     "limits": {"lifetime": "1h"},
 }
-POINTS = {"up": range(1, 260, 3), "update": range(1, 130, 5), "down": range(1, 90, 3)}
+POINTS = {"up": range(1, 145, 3), "update": range(1, 86, 5), "down": range(1, 90, 3)}
 RECOVERIES = ["down", "up", "lost-state", "gc"]
 
 

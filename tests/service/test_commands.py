@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+import tpuctl
 from tests.support.controllers import labels_of
 from tests.support.discovery import check_call
 from tpuctl.agent.limits import PARTS_KEY, deadline_in
@@ -453,3 +454,15 @@ def test_list_does_not_call_a_service_ready_whose_replicas_have_all_gone(world, 
         world.google.cloud.delete(one, force=True)
     world.wait(60)
     assert world("list").json["deployments"][0]["state"] == "unknown"
+
+
+def test_its_cost_holds_the_replicas_also_after_the_controller_is_gone(world, controllers):
+    world.up("tpu.labels.team=search")
+    world.wait(3600)
+    with tpuctl.connect(on_event=lambda _: None) as service:
+        assert len(service.status()["replicas"]) == 2
+    spent = world("down", "--force").json["spent"]
+
+    (row,) = world("cost", "--by=service,label:team").json["rows"]
+    assert (row["service"], row["label:team"], row["dollars"]) == ("demo", "search", spent)
+    assert (row["tpu_hours"], spent) == pytest.approx((2, 2 * 1.40 + 0.0412), rel=0.1)

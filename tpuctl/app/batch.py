@@ -12,15 +12,15 @@ from typing import Any
 from tpuctl.agent.machine import allow_many_files
 from tpuctl.app.app import App
 from tpuctl.app.batch_source import Source, Where
-from tpuctl.batch import continuing, report
-from tpuctl.batch.backlog import Backlog
-from tpuctl.batch.index import Index
-from tpuctl.batch.lane import Settings
-from tpuctl.batch.link import HttpLink
-from tpuctl.batch.results import Results
-from tpuctl.batch.rows import ModelChoice
-from tpuctl.batch.runner import Runner
-from tpuctl.batch.state import BatchState, Identity, StateFolder
+from tpuctl.batching import continuing, report
+from tpuctl.batching.backlog import Backlog
+from tpuctl.batching.index import Index
+from tpuctl.batching.lane import Settings
+from tpuctl.batching.link import HttpLink
+from tpuctl.batching.results import Results
+from tpuctl.batching.rows import ModelChoice
+from tpuctl.batching.runner import Runner
+from tpuctl.batching.state import BatchState, Identity, StateFolder
 from tpuctl.errors import StateError, TpuctlError, UsageError, as_error
 from tpuctl.events import step
 

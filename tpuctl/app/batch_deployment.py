@@ -8,8 +8,8 @@ from tpuctl import advice
 from tpuctl.app.app import App
 from tpuctl.app.batch_keeper import LOOK_SECONDS, Keeper, served_by
 from tpuctl.app.batch_source import Taximeter, Where
-from tpuctl.batch.server import Server
-from tpuctl.batch.state import Identity
+from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.core.helpers import is_attended
 from tpuctl.deployment.hosts import tunnel

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from tpuctl.app import up
 from tpuctl.app.app import App
 from tpuctl.app.batch_source import where_it_runs
-from tpuctl.batch.server import Server
-from tpuctl.batch.state import Identity
+from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.client.endpoint import Http
 from tpuctl.clock import span
 from tpuctl.deployment import failure

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from tpuctl.batch.server import Server
-from tpuctl.batch.state import Identity
+from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.clock import Clock
 from tpuctl.errors import UsageError
 

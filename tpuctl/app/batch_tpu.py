@@ -7,8 +7,8 @@ import threading
 from tpuctl.app import planner, teardown, up
 from tpuctl.app.app import App
 from tpuctl.app.batch_keeper import LOOK_SECONDS, Keeper
-from tpuctl.batch.heart import Heart
-from tpuctl.batch.server import Server
+from tpuctl.batching.heart import Heart
+from tpuctl.batching.server import Server
 from tpuctl.deployment import failure
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.core.recovery import MAX_UNREADY_REPLACEMENTS

@@ -12,9 +12,9 @@ from tpuctl.app.app import App
 from tpuctl.app.batch_keeper import identities
 from tpuctl.app.batch_source import Where
 from tpuctl.app.batch_tpu import OwnTpu
-from tpuctl.batch.heart import ABANDONED_SECONDS
-from tpuctl.batch.server import Server
-from tpuctl.batch.state import Identity
+from tpuctl.batching.heart import ABANDONED_SECONDS
+from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.summary import price_per_hour
 from tpuctl.errors import TeardownError, TpuctlError, UsageError, as_error

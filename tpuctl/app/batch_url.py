@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from tpuctl.app.app import App
 from tpuctl.app.batch_source import Taximeter, Where, where_it_runs
-from tpuctl.batch.link import key_refused
-from tpuctl.batch.server import Server
-from tpuctl.batch.state import Identity
+from tpuctl.batching.link import key_refused
+from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.client import answers
 from tpuctl.client.endpoint import Http
 from tpuctl.client.request_form import SANDBOX_OWNER

@@ -47,11 +47,14 @@ class Selection:
     read_errors: list[TeardownError] = field(default_factory=list)  # raised once the rest is deleted
 
 
-def save_and_delete_one(deployment: Deployment, timeouts: Timeouts, logs_to: Path | None = None) -> None:
+def save_and_delete_one(
+    deployment: Deployment, timeouts: Timeouts, logs_to: Path | None = None, is_its_maker: bool = True
+) -> None:
     """Save the locked recipe and the logs, delete the deployment, and raise unless that is confirmed."""
     warn_of_jobs(deployment)
     try:
-        export.mark_and_save([deployment], "The program that made it has ended it.", timeouts.log_seconds)
+        who = "The program that made it" if is_its_maker else "A program on this machine"
+        export.mark_and_save([deployment], f"{who} has ended it.", timeouts.log_seconds)
         if logs_to:
             with contextlib.suppress(OSError):
                 shutil.copytree(deployment.folder / logs.FOLDER, logs_to, dirs_exist_ok=True)

@@ -12,7 +12,7 @@ from tpuctl.cli.session import Session, with_session
 from tpuctl.errors import TpuctlError, UsageError
 
 if TYPE_CHECKING:
-    from tpuctl.batch.state import StateFolder
+    from tpuctl.batching.state import StateFolder
 
 _DETACH = "--detach"
 _START_SECONDS = 3600  # the background process checks the file again, which may be huge
@@ -60,7 +60,7 @@ def batch(
     """Answer a file of requests, each exactly once. Run it again to go on after any interruption."""
     from tpuctl.app import batch as use_case
     from tpuctl.app.batch_source import Where
-    from tpuctl.batch import report
+    from tpuctl.batching import report
     from tpuctl.recipe.values import parse_duration
 
     try:

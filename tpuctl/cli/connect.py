@@ -166,7 +166,7 @@ def cp(
     recursive: Annotated[bool, typer.Option("--recursive", "-r", hidden=True)] = False,  # folders always are
     worker: options.Worker = "0",
 ) -> None:
-    """Copy files or folders to or from the VM, as in: tpuctl cp data.json :data.json"""
+    """Copy files or folders to or from the VM, where a path starts with a colon."""
     from tpuctl.deployment.hosts.vm import Hosts
     from tpuctl.ssh import transfer
 

@@ -11,7 +11,7 @@ from tpuctl.cli.session import Session
 from tpuctl.clock import span
 from tpuctl.deployment.summary import summarise
 from tpuctl.display.text import wrapped_table
-from tpuctl.errors import TpuctlError, UsageError, as_error
+from tpuctl.errors import DeclinedError, TpuctlError, UsageError, as_error
 from tpuctl.live.findings import EXPECTED, Findings
 from tpuctl.live.recipe import live_recipe
 from tpuctl.preflight import prices
@@ -64,7 +64,7 @@ def _ask(session: Session, checked: Checked, force: bool) -> None:
     session.progress.pause()
     prompts.discard_typed_ahead()
     if not prompts.confirm(f"{_SANDBOX_MARK if session.sandbox else ''}Take the TPU?", default=False):
-        raise TpuctlError("No TPU was requested.")
+        raise DeclinedError("No TPU was requested.")
 
 
 def _as_text(findings: Findings, deployment_id: str, sandbox: bool) -> str:

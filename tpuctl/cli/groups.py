@@ -5,6 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from tpuctl.cli.overview import EXAMPLES, GROUPS
 from tpuctl.display import output
 from tpuctl.errors import UsageError
 
@@ -19,10 +20,17 @@ class Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         # `bench` takes a NAME, so `bench compare` cannot be an ordinary subcommand.
         joined = ["bench compare", *args[2:]] if args[:2] == ["bench", "compare"] else args
-        return super().resolve_command(ctx, joined)
+        name, command, rest = super().resolve_command(ctx, joined)
+        example = EXAMPLES.get(f"{ctx.info_name} {name}" if ctx.parent else str(name))
+        if command and example and example not in (command.epilog or ""):
+            # \b keeps it on one line, to be copied.
+            command.epilog = "\n\n".join(filter(None, [command.epilog, f"\b\nExample: {example}"]))
+        return name, command, rest
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """Wrap each command's first sentence, which would be cut at the end of its line."""
-        rows = [(name, command.get_short_help_str(limit=200)) for name, command in self.commands.items()]
-        with formatter.section("Commands"):
-            formatter.write_dl(rows)
+        """List them by job, and wrap each first sentence, which would be cut at the end of its line."""
+        width = max(map(len, self.commands))
+        for heading, names in ({"Commands": self.commands} if ctx.parent else GROUPS).items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(limit=200)) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)

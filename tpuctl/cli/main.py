@@ -10,6 +10,7 @@ from tpuctl.cli import (
     bench,
     chat,
     connect,
+    cost,
     deploy,
     doctor,
     estimate,
@@ -60,6 +61,7 @@ app.command()(service.rollback)
 app.command()(manage.extend)
 app.command()(manage.attach)
 app.command()(teardown.gc)
+app.command()(cost.cost)
 app.command()(chat.chat)
 app.command()(expose.expose)
 app.command(cls=connect.TakesCommand)(connect.ssh)

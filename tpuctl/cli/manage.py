@@ -18,10 +18,8 @@ def extend(
     ],
 ) -> None:
     """Move a deployment's deadline, and print the new one."""
-    from tpuctl.deployment.attach import follow_if_replaced
+    from tpuctl.app import extending
     from tpuctl.deployment.summary import summarise
-    from tpuctl.deployment.tpu import limits
-    from tpuctl.deployment.tpu.ownership import ownership_of
     from tpuctl.recipe.values import parse_duration
 
     try:
@@ -31,11 +29,8 @@ def extend(
     except ValueError as error:
         raise UsageError(f"DURATION: {error}.", "Example: tpuctl extend 2h") from None
     deployment = session.deployment(words[0] if len(words) == 2 else None)
-    deployment.require_wanted()
-    follow_if_replaced(deployment)
-    ownership_of(deployment).extend(seconds)
+    extending.extend(deployment, seconds)
     summary = summarise(deployment)
-    session.say(f"{summary.name} is now {limits.describe(deployment.record)}.")
     session.result(summary.to_json(), summary.expires_at)
 
 

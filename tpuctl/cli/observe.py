@@ -1,8 +1,7 @@
 """`status`, `list`, `events` and `logs`."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,10 +10,7 @@ from tpuctl.cli.session import Session, with_session
 from tpuctl.cli.status_text import age, service_tables, status_rows
 from tpuctl.display import output
 from tpuctl.display.text import quoted, table
-from tpuctl.errors import UsageError, as_error
-
-if TYPE_CHECKING:
-    from tpuctl.deployment.core.deployment import Deployment
+from tpuctl.errors import as_error
 
 
 @with_session
@@ -122,68 +118,15 @@ def logs(
     ] = None,
 ) -> None:
     """Print the server's log, or that of the set-up step that failed or is running."""
-    from tpuctl.deployment.hosts import logs as vm_logs
-    from tpuctl.deployment.hosts.vm import Hosts
-    from tpuctl.deployment.serving import clients
+    from tpuctl.app import reading_logs
 
     if follow:
         session.refuse_json("--follow")
-    deployment = session.deployment(name)
-    if deployment.record.service:
-        wanted = {
-            "replica": replica,
-            "step": step,
-            "model": model,
-            "worker": worker,
-            "tail": tail,
-            "follow": follow,
-        }
-        _service_logs(session, deployment, wanted)
-        return
-    if replica:
-        raise UsageError(
-            f"{deployment.record.name} is not a service, so it has no replicas.", "Leave out --replica."
-        )
-    with Hosts(deployment) as hosts:
-        vms = hosts.chosen(worker)
-        task = clients.served(deployment, model).task if model else None
-        sources = hosts.each(lambda vm: vm_logs.choose(vm, step, task), vms)
-        others = [server.name for server in deployment.record.servers if server.task != sources[0].name]
-        if sources[0].label == "server" and others and not model:
-            session.say(f"For the log of {' or '.join(others)}, add --model.")
-        if sources[0].label != (step or "server") or deployment.record.sandbox:
-            session.say(f"The {sources[0].label} log of {deployment.record.name}:")
-        streams = [vm_logs.read(vm, source, tail, follow) for vm, source in zip(vms, sources, strict=True)]
-        lines = (
-            vm_logs.of_all_hosts({str(n): one for n, one in enumerate(streams)}, follow)
-            if worker == "all"
-            else streams[0]
-        )
-        _print_log(session, sources[0].label, lines, follow)
-
-
-def _service_logs(session: Session, deployment: "Deployment", wanted: dict[str, Any]) -> None:
-    from tpuctl.deployment.hosts import logs as vm_logs
-    from tpuctl.deployment.hosts.controller import Controller
-    from tpuctl.deployment.hosts.vm import Hosts
-
-    if wanted["worker"] == "all":
-        raise UsageError(
-            "A service's logs are read from one host of each replica.", "Give --worker a number."
-        )
-    with Hosts(deployment) as hosts:
-        controller = Controller(deployment, hosts.head)
-        if controller.report():
-            _print_log(session, wanted["step"] or "server", controller.logs(wanted), wanted["follow"])
-        else:
-            lines = vm_logs.read(
-                hosts.head, vm_logs.choose(hosts.head, None), wanted["tail"], wanted["follow"]
-            )
-            _print_log(session, "install", lines, wanted["follow"])
-
-
-def _print_log(session: Session, step: str, lines: Iterator[str], follow: bool) -> None:
-    if session.as_json:
-        session.result({"step": step, "lines": list(lines), "sandbox": session.sandbox}, None)
-    for line in lines:
-        output.out(line, flush=follow)
+    wanted = reading_logs.Wanted(
+        step=step, model=model, worker=worker, replica=replica, tail=tail, follow=follow
+    )
+    with reading_logs.opened(session.deployment(name), wanted) as (found, lines):
+        if session.as_json:
+            session.result({"step": found, "lines": list(lines), "sandbox": session.sandbox}, None)
+        for line in lines:
+            output.out(line, flush=follow)

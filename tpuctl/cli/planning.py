@@ -53,7 +53,7 @@ def _as_text(document: dict[str, Any], checks: list["Check"]) -> str:
     where = (
         " These are the figures for Google Cloud; the sandbox costs nothing." if document["sandbox"] else ""
     )
-    parts = [f"Plan for {document['recipe']['name']}. Nothing has been created.{where}", checklist(checks)]
+    parts = []
     for request in document["requests"]:
         script = r'("startup-script"(?:,\s+"value")?: ")(?:[^"\\]|\\.)*'
         body = re.sub(script, r"\1(the watchdog; --json shows it)", json.dumps(request["body"], indent=2))
@@ -65,4 +65,6 @@ def _as_text(document: dict[str, Any], checks: list["Check"]) -> str:
     for env, command in zip(document["environments"], document["commands"], strict=True):
         variables = "".join(f"{name}={shlex.quote(value)} " for name, value in env.items())
         parts.append(f"Server:\n{variables}{shlex.join(command)}")
+    # Last, where it is still on the screen.
+    parts += [f"Plan for {document['recipe']['name']}. Nothing has been created.{where}", checklist(checks)]
     return "\n\n".join(parts)

@@ -19,7 +19,7 @@ from tpuctl.cli import options
 from tpuctl.display import output
 from tpuctl.display.progress import Progress
 from tpuctl.display.text import quoted
-from tpuctl.errors import Hangup, Terminated, TpuctlError, UsageError, as_error
+from tpuctl.errors import DeclinedError, Hangup, Terminated, TpuctlError, UsageError, as_error
 
 TRAILING = "tpuctl.trailing"
 
@@ -75,6 +75,9 @@ class Session(App):
         self._shown = error
         if error.log:
             self.line("\n".join(quoted(error.log)), "dim")
+        if isinstance(error, DeclinedError):
+            self.line(error.message)
+            return
         self.line(f"Error: {self.addressed(error.message)}", "bold red")
         if error.hint:
             self.line(self.addressed(error.hint))

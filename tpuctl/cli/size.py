@@ -12,7 +12,7 @@ from tpuctl.cli.estimate import InputTokens, OutputTokens, Results, positive
 from tpuctl.cli.session import Session, with_session
 from tpuctl.clock import span
 from tpuctl.display.text import paragraphs, table
-from tpuctl.errors import TpuctlError, UsageError, as_error
+from tpuctl.errors import DeclinedError, UsageError, as_error
 
 if TYPE_CHECKING:
     from tpuctl.app.size import Question, Sized
@@ -220,7 +220,7 @@ def _ask(
     session.progress.pause()
     prompts.discard_typed_ahead()
     if not prompts.confirm(f"{mark}Start?", default=False):
-        raise TpuctlError("No TPU was requested.")
+        raise DeclinedError("No TPU was requested.")
 
 
 def _ranking(answer: "Answer") -> str:

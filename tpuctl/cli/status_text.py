@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING
 
 from tpuctl.cli.session import Session
-from tpuctl.clock import span
+from tpuctl.clock import rfc3339, span
 from tpuctl.display.text import table
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ def status_rows(session: Session, deployment: "Deployment", summary: "Summary") 
 
     frozen = deployment.folder / FROZEN_FILE
     disk = summary.disk
+    losses = [one.end for one in deployment.record.resources if one.end and one.end.kind == "preempted"]
     jobs = dict.fromkeys([*JobStore(paths.home()).uncollected_on(summary.id), *(summary.jobs or [])])
     rows = {
         "name": f"{summary.name} (id {summary.id})",
@@ -28,12 +29,14 @@ def status_rows(session: Session, deployment: "Deployment", summary: "Summary") 
         "state": f"{summary.state}: {summary.detail}" if summary.detail else summary.state,
         "health": summary.healthy is not None and ("answering" if summary.healthy else "not answering"),
         "tpu": f"{summary.accelerator} in {summary.zone}, project {summary.project}",
+        "capacity": summary.capacity,
         **_service_rows(summary),
+        "preempted": losses and f"{len(losses)} so far, the last at {rfc3339(losses[-1].at)}",
         "age": age(summary, session.context.clock.now()),
         "limits": _limits(summary, deployment.record.idle_limit, session.context.clock.now()),
         "recovery": summary.recovery
         and " ".join(filter(None, [_RECOVERY[summary.recovery], summary.recovery_detail])),
-        "cost": "none" if summary.sandbox else _cost(summary),
+        "cost": _in_the_sandbox(deployment) if summary.sandbox else _cost(summary),
         "disk": disk
         and summary.replicas is None
         and f"{disk['free_bytes'] >> 30} of {disk['total_bytes'] >> 30} GiB free",
@@ -83,12 +86,20 @@ def service_tables(summary: "Summary") -> list[str]:
     return tables
 
 
+def _in_the_sandbox(deployment: "Deployment") -> str:
+    from tpuctl.deployment.summary import list_price_so_far
+
+    dollars = list_price_so_far(deployment)
+    return "none" if dollars is None else f"none; on Google Cloud it would be about ${dollars:,.2f} so far"
+
+
 def _cost(summary: "Summary") -> str | None:
     if not summary.cost:
         return None
-    if summary.cost["so_far"] is None:
-        return "unknown"
-    return f"about ${summary.cost['so_far']:,.2f} so far, at ${summary.cost['per_hour']:,.2f} an hour"
+    so_far, per_hour = summary.cost["so_far"], summary.cost["per_hour"]
+    parts = [] if so_far is None else [f"about ${so_far:,.2f} so far"]
+    parts += [] if per_hour is None else [f"${per_hour:,.2f} an hour"]
+    return ", at ".join(parts) or "unknown"
 
 
 def _limits(summary: "Summary", idle: int | None, now: datetime) -> str | None:

@@ -6,7 +6,7 @@ import typer
 
 from tpuctl.cli import options, prompts
 from tpuctl.cli.session import Session, with_session
-from tpuctl.errors import TpuctlError, UsageError
+from tpuctl.errors import DeclinedError, UsageError
 
 if TYPE_CHECKING:
     from tpuctl.cloud.provider import Resource
@@ -49,10 +49,25 @@ def down(
     else:
         saved = teardown.save_and_delete(session, chosen, wait=not no_wait, agree=asker.agrees_to)
         summaries = [
-            {**summarise(one).to_json(), "saved": str(saved.get(one.record.id, "")) or None}
+            {
+                **summarise(one).to_json(),
+                "saved": str(saved.get(one.record.id, "")) or None,
+                "spent": _total(session, one),
+            }
             for one in chosen.deployments
         ]
     session.result({**(summaries[0] if summaries and not everything else {}), "deployments": summaries}, None)
+
+
+def _total(session: Session, deployment: "Deployment") -> float | None:
+    """Say and return what it has cost in all. In the sandbox, that is nothing."""
+    from tpuctl.deployment.summary import list_price_so_far
+
+    record = deployment.record
+    if dollars := list_price_so_far(deployment):
+        cost = "would have cost" if record.sandbox else "has cost"
+        session.say(f"{record.name} {cost} about ${dollars:,.2f} in all, at list prices.")
+    return 0 if record.sandbox else dollars
 
 
 @with_session
@@ -134,4 +149,4 @@ def _ask(question: str) -> None:
     if not prompts.can_ask():
         raise UsageError("There is no terminal to ask on, so nothing was deleted.", "Add --force.")
     if not prompts.confirm(question, default=False):
-        raise TpuctlError("Nothing was deleted.")
+        raise DeclinedError("Nothing was deleted.")

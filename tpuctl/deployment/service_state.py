@@ -62,27 +62,17 @@ def as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def cost(deployment: Deployment, report: Report, controller_hours: float) -> dict[str, Any]:
-    """Return the list prices of the controller and the replicas: now, and since the controller's start."""
-    unknown = {"currency": "USD", "per_hour": None, "so_far": None}
+def price_per_hour(deployment: Deployment, report: Report) -> float | None:
+    """Return the list price of the controller and the replicas that run."""
     service = deployment.record.effective.service
     if deployment.platform.is_free:
-        return {**unknown, "per_hour": 0, "so_far": 0}
+        return 0
     try:
         prices = Prices(deployment.context.prices_file)
     except UsageError as error:
         deployment.context.warn(error.message)
-        return unknown
+        return None
     running = [one for one in report.replicas if one.state not in ("queued", "provisioning")]
     controller = service and prices.of_controller(service.controller.machine)
     now = [prices.per_hour(one.accelerator, one.zone, one.capacity) for one in running]
-    earlier = [prices.per_hour(one.accelerator, one.zone, one.capacity) for one in report.usage]
-    if not controller or None in now or None in earlier:
-        return unknown
-    spent = sum((price or 0) * one.seconds / 3600 for price, one in zip(earlier, report.usage, strict=True))
-    hourly = controller + sum(filter(None, now))
-    return {
-        **unknown,
-        "per_hour": round(hourly, 2),
-        "so_far": round(spent + controller * controller_hours, 2),
-    }
+    return round(controller + sum(filter(None, now)), 2) if controller and None not in now else None

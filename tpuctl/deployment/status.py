@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
 
 from tpuctl import advice
 from tpuctl.agent.messages import StatusReport
@@ -14,7 +13,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.observe import SSH_SECONDS, Observation, observe
 from tpuctl.deployment.serving.serve import confirm_ready, needs_confirming
-from tpuctl.deployment.summary import Summary, add_service, price_per_hour, summarise
+from tpuctl.deployment.summary import Summary, add_service, cost, price_per_hour, summarise
 from tpuctl.deployment.tpu import limits
 from tpuctl.errors import ServerError, TpuctlError
 from tpuctl.state import transitions
@@ -79,7 +78,8 @@ def _confirm_servers(deployment: Deployment, seen: Observation, report: StatusRe
 def _summary(deployment: Deployment, seen: Observation, node: Node) -> Summary:
     summary = summarise(deployment, seen.state, seen.detail)
     summary.expires_at = rfc3339(limits.expires_at(node))
-    summary.cost = None if deployment.record.service else _cost(deployment, node)
+    if not deployment.record.service:
+        summary.cost = cost(deployment, price_per_hour(deployment))
     if seen.service:
         add_service(summary, deployment, seen.service)
     if found := seen.diagnosis:
@@ -93,12 +93,3 @@ def _summary(deployment: Deployment, seen: Observation, node: Node) -> Summary:
         if (idle := report["watchdog"].get("idle_seconds")) is not None:
             summary.idle_seconds = int(idle)
     return summary
-
-
-def _cost(deployment: Deployment, node: Node) -> dict[str, Any]:
-    """Return the cost since the deployment's first boot, at the present TPU's price."""
-    hourly = price_per_hour(deployment)
-    since = deployment.record.booted_at or node.created_at
-    hours = max((deployment.clock.now() - since).total_seconds(), 0) / 3600 if since else None
-    so_far = None if hourly is None or hours is None else round(hourly * hours, 2)
-    return {"currency": "USD", "per_hour": hourly, "so_far": so_far}

@@ -2,11 +2,11 @@
 
 import contextlib
 from dataclasses import asdict, dataclass, field
-from typing import Any, cast
+from typing import Any
 
 from tpuctl import advice
 from tpuctl.clock import rfc3339
-from tpuctl.deployment import guarding, service_state
+from tpuctl.deployment import guarding, service_state, spending
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import tunnel
 from tpuctl.deployment.hosts.controller import Controller
@@ -92,15 +92,31 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
 
 def add_service(summary: Summary, deployment: Deployment, report: Report) -> None:
     """Complete a service's summary with what its controller says."""
-    now = deployment.clock.now()
-    hours = max((now - (deployment.record.booted_at or now)).total_seconds(), 0) / 3600
     summary.replicas = [replica.model_dump(mode="json") for replica in report.replicas]
     summary.service = service_state.as_json(report)
     summary.healthy = bool(report.ready) if report.target and report.loop_runs else None
-    summary.cost = service_state.cost(deployment, report, hours) if deployment.record.has_recipe else None
+    if deployment.record.has_recipe:
+        summary.cost = cost(deployment, service_state.price_per_hour(deployment, report))
     if failure := report.failure:
         summary.diagnosis = {key: failure[key] for key in ("cause", "message", "log")}
         summary.diagnosis["hint"] = failure["hint"] and advice.addressed(failure["hint"], summary.id)
+
+
+def cost(deployment: Deployment, per_hour: float | None) -> dict[str, Any]:
+    so_far = 0 if deployment.platform.is_free else list_price_so_far(deployment)
+    return {"currency": "USD", "per_hour": per_hour, "so_far": so_far}
+
+
+def list_price_so_far(deployment: Deployment) -> float | None:
+    """Return what it has cost or, in the sandbox, would have. None if that is unknown."""
+    record = deployment.record
+    if record.borrowed_tpu or not record.has_recipe:
+        return None
+    try:
+        prices = Prices(deployment.context.prices_file)
+    except UsageError:  # `price_per_hour` and `cost` say why
+        return None
+    return spending.total(spending.charges(record, prices, deployment.clock.now()))
 
 
 def price_per_hour(deployment: Deployment, attempt: Attempt | None = None) -> float | None:
@@ -112,7 +128,7 @@ def price_per_hour(deployment: Deployment, attempt: Attempt | None = None) -> fl
     if record.service:
         with contextlib.suppress(TpuctlError), Hosts(deployment) as hosts:
             report = Controller(deployment, hosts.head).require_report()
-            return cast(float | None, service_state.cost(deployment, report, 0)["per_hour"])
+            return service_state.price_per_hour(deployment, report)
         return None
     if not (attempt := attempt or record.current):
         return None

@@ -82,7 +82,11 @@ def review(server: Server, version: str | None, can_drop: bool = True) -> tuple[
     if args and not any(check.message.startswith("vLLM") for check in checks):
         caveat = "" if sure else ", the nearest version whose flags are known"
         checks.append(
-            Check("flags", "pass", f"vLLM {nearest}{caveat}{caveat and ','} has all {len(args)} flags.")
+            Check(
+                "flags",
+                "pass",
+                f"vLLM {nearest}{caveat}{caveat and ','} has {'the flag' if len(args) == 1 else 'each flag'}.",
+            )
         )
     return server.model_copy(update={"args": args}), checks
 

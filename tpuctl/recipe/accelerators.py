@@ -100,6 +100,9 @@ def normalise_type(text: str) -> str:
     name = text.strip().lower().removeprefix("tpu-")
     name = "v5litepod-4" if name == "v5litepod" else re.sub(r"^v5e-", "v5litepod-", name)
     name = re.sub(r"^v7x-", "tpu7x-", name)
+    name = re.sub(r"^v5e(?=\d+$)", "v5litepod-", re.sub(r"^(v6e|v5p|tpu7x)(?=\d+$)", r"\1-", name))
+    if flat := re.fullmatch(r"(v6e|v5litepod)-(\d{1,2})x(\d{1,2})", name):  # a topology, as GKE writes it
+        name = f"{flat[1]}-{int(flat[2]) * int(flat[3])}"
     match = re.fullmatch(r"([a-z][a-z0-9]*)-([1-9][0-9]{0,5})", name)
     if not match:
         raise ValueError(f"{text!r} is not a TPU type; write a generation and a size, such as v6e-4")

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tpuctl.clock import span
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.section import LaterField
+
+_OTHER_DURATIONS = ("service.scale_down_after",)
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,12 @@ class Change:
     after: Any
 
     def __str__(self) -> str:
-        return f"{self.key}: {_show(self.before)} -> {_show(self.after)}"
+        is_a_duration = self.key.startswith("limits.") or self.key in _OTHER_DURATIONS
+        before, after = (
+            span(value) if is_a_duration and type(value) is int else _show(value)
+            for value in (self.before, self.after)
+        )
+        return f"{self.key}: {before} -> {after}"
 
 
 def changes(before: dict[str, Any], after: dict[str, Any]) -> list[Change]:

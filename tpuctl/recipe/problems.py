@@ -40,9 +40,7 @@ def explain(
         _line(typed, source, *problem) for problem in [*found, *more]
     ]
     message = lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines[:_MOST_SHOWN]])
-    return RecipeError(
-        masking.masked(message), "`tpuctl validate RECIPE` checks a recipe without creating anything."
-    )
+    return RecipeError(masking.masked(message), "`tpuctl schema` lists every field, with what it takes.")
 
 
 def found_outside_validation(typed: dict[str, Any], source: str) -> list[str]:
@@ -65,7 +63,9 @@ def _text(problem: ErrorDetails) -> str:
     kind = problem["type"]
     location = problem["loc"]
     if kind == "extra_forbidden":
-        return _section_at(location[:-1]).explain_unknown(str(location[-1]))
+        text = _section_at(location[:-1]).explain_unknown(str(location[-1]))
+        is_like_a_flag = len(location) == 1 and "-" in str(location[0]) and "the fields here" in text
+        return f"is not a field; vLLM's flags go under serve.args.{location[0]}" if is_like_a_flag else text
     if kind != "string_pattern_mismatch" and (variable := leftover_variable(problem["input"], deep=False)):
         return f"{variable} {NOT_INTERPOLATED}"
     if kind == "literal_error":

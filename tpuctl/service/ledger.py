@@ -8,8 +8,7 @@ from typing import Any
 
 from tpuctl.errors import TpuctlError
 from tpuctl.service.placing import Place, Setbacks
-from tpuctl.state.record import Exposure, Incident, Stored
-from tpuctl.state.service_report import Usage
+from tpuctl.state.record import Exposure, Incident, Stored, Usage
 
 MOST_FAILURES = 5  # in a row, after which no TPU is bought
 STEADY_SECONDS = 600  # that a replica must serve for the failures before it to be forgiven
@@ -107,11 +106,19 @@ class Ledger(Stored):
         self.events = [*self.events, event][-_EVENTS_KEPT:]
         self.count(f"event {kind}", 1)
 
-    def note_usage(self, member: Member, seconds: float) -> None:
-        kind = (member.accelerator, member.zone, member.capacity)
-        found = next((one for one in self.usage if (one.accelerator, one.zone, one.capacity) == kind), None)
+    def note_usage(self, member: Member, seconds: float, now: float) -> None:
+        day = datetime.fromtimestamp(now, UTC).date()
+        kind = (member.accelerator, member.zone, member.capacity, day)
+        found = next(
+            (
+                one
+                for one in reversed(self.usage)
+                if (one.accelerator, one.zone, one.capacity, one.day) == kind
+            ),
+            None,
+        )
         if not found:
-            found = Usage(accelerator=member.accelerator, zone=member.zone, capacity=member.capacity)
+            found = Usage(accelerator=member.accelerator, zone=member.zone, capacity=member.capacity, day=day)
             self.usage.append(found)
         found.seconds += seconds
 

@@ -211,7 +211,7 @@ class Loop:
     def _count_usage(self, seen: list[Replica], now: float) -> None:
         for one in seen:
             if one.may_bill and one.state not in ("queued", "provisioning", "deleting"):
-                self.ledger.note_usage(self.ledger.members[one.id], now - (self._ticked_at or now))
+                self.ledger.note_usage(self.ledger.members[one.id], now - (self._ticked_at or now), now)
         self._ticked_at = now
 
     def _save(self, now: float) -> None:

@@ -25,7 +25,9 @@ class Entry:
 
     @property
     def basis(self) -> str:
-        return "derated" if self.is_derated else "measured" if self.is_measured else "estimate"
+        if self.is_derated:
+            return "derated"
+        return "measured" if self.is_measured else "estimate"
 
     @property
     def replicas(self) -> int | None:

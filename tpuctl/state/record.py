@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date, datetime
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidationError
@@ -129,6 +129,24 @@ class AddressRecord(Stored):
     unanswered_since: datetime | None = None
 
 
+class Usage(Stored):
+    """How long TPUs of one kind have run on one day."""
+
+    accelerator: str
+    zone: str
+    capacity: str
+    day: date | None = None  # in UTC
+    seconds: float = 0
+
+
+class ReplicaUsage(Stored):
+    """What a controller had counted when it last reported, and the replicas that ran then."""
+
+    seen_at: datetime
+    counted: list[Usage]
+    running: list[Usage]
+
+
 class ServiceParts(Stored):
     """What a service has in the cloud beside its controller, which is the deployment's VM."""
 
@@ -137,6 +155,7 @@ class ServiceParts(Stored):
     may_have_replicas: bool = False  # the controller records them, and their labels name the service
     places: list[str] = []  # the APIs and zones in which it has had replicas, as far as this machine knows
     lost_exposure: "Exposure | None" = None  # of an earlier controller, to be given to the present one
+    usage: dict[str, ReplicaUsage] = {}  # by the controller's resource id, since a new one counts from zero
 
 
 class ReplicaOf(Stored):

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from tpuctl.state.record import Exposure, Incident, Stored
+from tpuctl.state.record import Exposure, Incident, Stored, Usage
 
 ReplicaState = Literal["queued", "provisioning", "starting", "ready", "unhealthy", "draining", "deleting"]
 
@@ -18,15 +18,6 @@ class ReplicaStatus(Stored):
     accelerator: str
     requests: int | None = None  # under way
     detail: str | None = None
-
-
-class Usage(Stored):
-    """How long TPUs of one kind have run."""
-
-    accelerator: str
-    zone: str
-    capacity: str
-    seconds: float = 0
 
 
 class Progress(Stored):

@@ -67,6 +67,14 @@ class Store:
                 self._on_unreadable(error)
         return sorted(records, key=lambda record: record.created_at)
 
+    def archived(self) -> list[Record]:
+        """The records of deployments that ended long ago, which are kept for their cost."""
+        return self._archive.all()
+
+    @property
+    def _archive(self) -> "Store":
+        return Store(self.root.parent / "archive", self._on_unreadable)
+
     def unreadable(self) -> list[StateError]:
         problems: list[StateError] = []
         Store(self.root.parent, problems.append).all()
@@ -160,4 +168,6 @@ class Store:
     def _prune(self, before: datetime) -> None:
         for record in self.all():
             if record.deleted_at and record.deleted_at < before:
+                self._archive.folder(record.id).mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._archive._write(record)
                 shutil.rmtree(self.folder(record.id), ignore_errors=True)

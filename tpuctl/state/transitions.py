@@ -27,14 +27,17 @@ from tpuctl.state.record import (
     Phase,
     Pin,
     Record,
+    ReplicaUsage,
     RuleRecord,
     Search,
     ServerRecord,
     ServiceParts,
     State,
+    Usage,
     Withdrawal,
     name_of,
 )
+from tpuctl.state.service_report import Report
 
 _INCIDENTS_KEPT = 200
 _DECISIONS_KEPT = 1000  # more than a controller keeps, or one that was dropped would come back as new
@@ -93,6 +96,19 @@ def note_incidents(record: Record, incidents: Sequence[Incident]) -> None:
     known = {incident.key for incident in record.incidents}
     new = [incident for incident in incidents if incident.key not in known]
     record.incidents = [*record.incidents, *new][-(_DECISIONS_KEPT if record.service else _INCIDENTS_KEPT) :]
+
+
+def note_service_report(record: Record, report: Report) -> None:
+    """Keep its events and its replicas' hours, which are lost with the controller."""
+    note_incidents(record, report.events)
+    if record.service and record.hosts and report.seen_at:
+        running = [
+            Usage(accelerator=one.accelerator, zone=one.zone, capacity=one.capacity)
+            for one in report.replicas
+            if one.state not in ("queued", "provisioning", "deleting")
+        ]
+        usage = ReplicaUsage(seen_at=report.seen_at, counted=report.usage, running=running)
+        record.service.usage[record.hosts[0].resource_id] = usage
 
 
 def note_use(record: Record, at: datetime) -> None:

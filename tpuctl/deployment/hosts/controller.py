@@ -28,7 +28,7 @@ class Controller:
         """Like `report`, and take its events and, unless a command here is changing that, its recipe."""
         deployment = self._deployment
         if report := self.report(timeout):
-            deployment.apply(transitions.note_incidents, report.events)
+            deployment.apply(transitions.note_service_report, report)
             if deployment.record.has_recipe and not (
                 deployment.record.awaits_guardian or deployment.is_locked_elsewhere
             ):

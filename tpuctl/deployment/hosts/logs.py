@@ -118,7 +118,7 @@ def save(deployment: Deployment, seconds: float) -> Path | None:
                 for name, text in controller.saved_logs(seconds).items():
                     (folder / Path(name).name).write_bytes(masking.masked(text).encode())
                 if report := controller.report(seconds):
-                    deployment.apply(transitions.note_incidents, report.events)
+                    deployment.apply(transitions.note_service_report, report)
                 # Last, since a replica that hangs takes all the time that is left.
                 of_all = {"replica": None, "step": None, "model": None, "worker": "0"}
                 lines = controller.logs({**of_all, "tail": SAVED_LINES, "follow": False})

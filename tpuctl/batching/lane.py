@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tpuctl.batch import rows
-from tpuctl.batch.backlog import SUSPECTS_AT_ONCE, Backlog, Evidence, Setback, Try, Work
-from tpuctl.batch.link import Link, Load, Reply, key_refused
-from tpuctl.batch.pace import Pace
-from tpuctl.batch.results import Results
-from tpuctl.batch.server import Server
+from tpuctl.batching import rows
+from tpuctl.batching.backlog import SUSPECTS_AT_ONCE, Backlog, Evidence, Setback, Try, Work
+from tpuctl.batching.link import Link, Load, Reply, key_refused
+from tpuctl.batching.pace import Pace
+from tpuctl.batching.results import Results
+from tpuctl.batching.server import Server
 from tpuctl.client.endpoint import Http
 from tpuctl.clock import span
 from tpuctl.errors import ServerError

@@ -4,10 +4,10 @@ import asyncio
 import threading
 from collections.abc import Sequence
 
-from tpuctl.batch.backlog import Backlog
-from tpuctl.batch.lane import Lane, Settings
-from tpuctl.batch.results import Results
-from tpuctl.batch.server import Server
+from tpuctl.batching.backlog import Backlog
+from tpuctl.batching.lane import Lane, Settings
+from tpuctl.batching.results import Results
+from tpuctl.batching.server import Server
 
 _TICK_SECONDS = 0.05
 _FULL_DISK_SECONDS = 20  # for which answers wait in memory

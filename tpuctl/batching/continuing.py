@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tpuctl.batch.index import Index
-from tpuctl.batch.state import BatchState, Identity, StateFolder
+from tpuctl.batching.index import Index
+from tpuctl.batching.state import BatchState, Identity, StateFolder
 from tpuctl.errors import UsageError
 
 _OR_ANEW = "For a new batch, choose another --output."

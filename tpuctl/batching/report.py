@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import asdict, replace
 from typing import Any
 
-from tpuctl.batch.results import Tally
+from tpuctl.batching.results import Tally
 from tpuctl.clock import span
 
 _WINDOW_SECONDS = 60

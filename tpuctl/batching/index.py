@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tpuctl import text_files
-from tpuctl.batch import rows
-from tpuctl.batch.rows import Row
+from tpuctl.batching import rows
+from tpuctl.batching.rows import Row
 from tpuctl.errors import StateError, UsageError
 
 _PROBLEMS_SHOWN = 10

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tpuctl import masking
-from tpuctl.batch.index import Index
-from tpuctl.batch.link import Reply
+from tpuctl.batching.index import Index
+from tpuctl.batching.link import Reply
 from tpuctl.client import answers
 from tpuctl.client.answers import Json
 from tpuctl.errors import StateError, UsageError

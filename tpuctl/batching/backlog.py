@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tpuctl.batch.rows import ModelChoice, Row
+from tpuctl.batching.rows import ModelChoice, Row
 
 Setback = Literal["refused", "failed", "server_died"]
 SUSPECTS_AT_ONCE = 32

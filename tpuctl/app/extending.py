@@ -1,0 +1,13 @@
+"""`extend`."""
+
+from tpuctl.deployment.attach import follow_if_replaced
+from tpuctl.deployment.core.deployment import Deployment
+from tpuctl.deployment.tpu import limits
+from tpuctl.deployment.tpu.ownership import ownership_of
+
+
+def extend(deployment: Deployment, seconds: int) -> None:
+    deployment.require_wanted()
+    follow_if_replaced(deployment)
+    ownership_of(deployment).extend(seconds)
+    deployment.context.say(f"{deployment.record.name} is now {limits.describe(deployment.record)}.")
