@@ -193,7 +193,7 @@ def test_a_connected_deployment_is_used_and_outlives_its_block(world, google):
 
 def test_a_batch_is_answered_and_batch_stays_a_function(world, tmp_path):
     write_rows(tmp_path / "in.jsonl", prompts(5))
-    with contextlib.closing(BatchServer()) as server:
+    with contextlib.closing(BatchServer().start()) as server:
         first, again = (
             tpuctl.batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl", url=server.url, on_event=ignore)
             for _ in range(2)

@@ -85,7 +85,7 @@ def review(server: Server, version: str | None, can_drop: bool = True) -> tuple[
             Check(
                 "flags",
                 "pass",
-                f"vLLM {nearest}{caveat}{caveat and ','} has {'the flag' if len(args) == 1 else 'each flag'}.",
+                f"vLLM {nearest}{caveat}{caveat and ','} has every flag.",
             )
         )
     return server.model_copy(update={"args": args}), checks
