@@ -11,7 +11,7 @@ from tpuctl.cli.session import Session
 from tpuctl.clock import span
 from tpuctl.deployment.summary import summarise
 from tpuctl.display.text import wrapped_table
-from tpuctl.errors import DeclinedError, TpuctlError, UsageError, as_error
+from tpuctl.errors import TpuctlError, as_error
 from tpuctl.live.findings import EXPECTED, Findings
 from tpuctl.live.recipe import live_recipe
 from tpuctl.preflight import prices
@@ -57,14 +57,9 @@ def _ask(session: Session, checked: Checked, force: bool) -> None:
         f"This takes a {recipe.tpu.type} in project {recipe.tpu.project} for a few minutes, and deletes it. "
         f"In case this command is killed, the TPU is set to end after {span(recipe.limits.lifetime or 0)}."
     )
-    if force:
-        return
-    if not prompts.can_ask():
-        raise UsageError("There is no terminal to ask on, so no TPU was requested.", "Add --force.")
-    session.progress.pause()
-    prompts.discard_typed_ahead()
-    if not prompts.confirm(f"{_SANDBOX_MARK if session.sandbox else ''}Take the TPU?", default=False):
-        raise DeclinedError("No TPU was requested.")
+    if not force:
+        session.progress.pause()
+        prompts.require_leave_to_spend(f"{_SANDBOX_MARK if session.sandbox else ''}Take the TPU?")
 
 
 def _as_text(findings: Findings, deployment_id: str, sandbox: bool) -> str:

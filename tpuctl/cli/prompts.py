@@ -5,6 +5,7 @@ import sys
 import termios
 
 from tpuctl.display import output
+from tpuctl.errors import DeclinedError, UsageError
 
 
 def can_ask() -> bool:
@@ -26,3 +27,11 @@ def confirm(question: str, default: bool, timeout: float | None = None) -> bool:
 def discard_typed_ahead() -> None:
     """An Enter that was pressed during a long wait is no answer to the question that follows it."""
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+
+def require_leave_to_spend(question: str) -> None:
+    if not can_ask():
+        raise UsageError("There is no terminal to ask on, so no TPU was requested.", "Add --force.")
+    discard_typed_ahead()
+    if not confirm(question, default=False):
+        raise DeclinedError("No TPU was requested.")

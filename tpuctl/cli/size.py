@@ -12,7 +12,7 @@ from tpuctl.cli.estimate import InputTokens, OutputTokens, Results, positive
 from tpuctl.cli.session import Session, with_session
 from tpuctl.clock import span
 from tpuctl.display.text import paragraphs, table
-from tpuctl.errors import DeclinedError, UsageError, as_error
+from tpuctl.errors import UsageError, as_error
 
 if TYPE_CHECKING:
     from tpuctl.app.size import Question, Sized
@@ -213,14 +213,9 @@ def _ask(
     mark = "[sandbox] " if session.sandbox else ""
     session.progress.line(f"{_ranking(sized.answer)}\n", "", False)  # estimates for real TPUs
     session.line(paragraphs(plan, margin=len(mark)))
-    if force:
-        return
-    if not prompts.can_ask():
-        raise UsageError("There is no terminal to ask on, so no TPU was requested.", "Add --force.")
-    session.progress.pause()
-    prompts.discard_typed_ahead()
-    if not prompts.confirm(f"{mark}Start?", default=False):
-        raise DeclinedError("No TPU was requested.")
+    if not force:
+        session.progress.pause()
+        prompts.require_leave_to_spend(f"{mark}Start?")
 
 
 def _ranking(answer: "Answer") -> str:
