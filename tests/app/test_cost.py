@@ -1,10 +1,12 @@
 """`cost`, and the totals of `status` and `down`. A v6e-1 in us-east5 is $2.70 an hour, and $1.40 as spot."""
 
 import csv
+import json
 
 import pytest
 
 from tpuctl.cli.cost import _as_csv
+from tpuctl.cloud.google_cloud import GoogleCloud
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -72,3 +74,63 @@ def test_bad_groups_are_refused_and_a_label_is_no_formula(world):
     document = {"rows": [{"label:a": "-1-2", "dollars": 1.5}], "sandbox": True, "basis": "estimate"}
     rows = list(csv.reader(_as_csv(document, ["label:a", "dollars"]).splitlines()))
     assert rows[1] == ["'-1-2", "1.5", "sandbox, estimate"]
+
+
+def test_an_earlier_tpu_keeps_its_own_type_and_deadline(world, google):
+    world.up("tpu.capacity=spot", "limits.lifetime=2h")
+    google.preempt()
+    world.wait(3 * DAY)
+    before = dollars(world)
+    world.up("tpu.capacity=spot", "limits.lifetime=2h", "tpu.type=v6e-8")
+
+    assert dollars(world) == pytest.approx(before, abs=0.5)
+
+
+def test_an_idle_deletion_that_google_has_forgotten_is_not_counted_until_today(world, google, monkeypatch):
+    world.up("limits.idle=30m")
+    world.wait(HOUR)
+    google.cloud.delete(google.resources[0], force=True)
+    world.wait(20 * DAY)
+    monkeypatch.setattr(GoogleCloud, "deletion_of", lambda *_: None)
+
+    assert 1 < dollars(world) < 2.8
+
+
+def test_a_machine_that_attaches_counts_from_the_first_boot(world, google):
+    world.up("tpu.capacity=spot", "limits.lifetime=48h")
+    world.wait(10 * HOUR)
+    google.preempt()
+    world.wait(60)
+    world("up", "demo")
+    world("attach", "demo", machine="two")
+
+    assert world("status", machine="two").json["cost"]["so_far"] == pytest.approx(dollars(world), abs=0.3)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_record_of_the_first_release_is_counted(world, google, replaced):
+    world.up("tpu.capacity=spot")
+    world.wait(10 * HOUR)
+    if replaced:
+        google.preempt()
+        world.wait(60)
+        world("up", "demo")
+    path = world.folder / "ann/deployments" / world("down", "--force").json["id"] / "record.json"
+    stored = json.loads(path.read_text())
+    for attempt in stored["resources"]:
+        del attempt["granted_at"], attempt["end"]
+    path.write_text(json.dumps(stored))
+    world.wait(DAY)
+
+    assert dollars(world) == pytest.approx(14, abs=0.3)
+
+
+def test_an_archive_that_cannot_be_written_stops_nothing_and_loses_nothing(world):
+    world.up()
+    world.wait(HOUR)
+    spent = world("down", "--force").json["spent"]
+    world.wait(40 * DAY)
+    (world.folder / "ann/archive").write_text("")
+    world.up()
+
+    assert dollars(world) >= spent > 2

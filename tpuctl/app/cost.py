@@ -28,6 +28,8 @@ def report(app: App, name: str | None, by: Sequence[str], since: date | None) ->
     groups: dict[tuple[tuple[str, str], ...], list[Charge]] = defaultdict(list)
     for record in _chosen(app, name):
         record = _brought_up_to_date(app, record)
+        if spending.lacks_its_replicas(record):
+            app.warn(f"The replicas of {record.name} are left out: this machine never read their hours.")
         for charge in spending.charges(record, prices, app.context.clock.now()):
             if not since or charge.day >= since:
                 groups[tuple(cell for one in by for cell in _cells(one, record, charge))].append(charge)

@@ -42,7 +42,9 @@ def cost(
     if session.sandbox:
         session.say("The sandbox is free. This is what the same time on Google Cloud would have cost.")
     if hours := document["total"]["unpriced_hours"]:
-        session.warn(f"{hours:,.2f} hours have no known price, and are left out. Add it to your prices.yaml.")
+        session.warn(
+            f"{hours:,.2f} hours have no known price, and are left out. prices.yaml can give a TPU's."
+        )
     session.result(document, (_as_csv if as_csv else _as_table)(document, columns))
 
 

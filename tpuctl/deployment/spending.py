@@ -18,23 +18,26 @@ class Charge(NamedTuple):
 def charges(record: Record, prices: Prices, now: datetime) -> list[Charge]:
     """Return the charges of each TPU and controller that it has had. A borrowed TPU is its owner's."""
     found = []
-    for attempt in record.resources:
-        if attempt.borrowed or attempt.is_replica or not attempt.granted_at:
-            continue
-        end = _end_of(record, attempt, now)
+    for attempt, start, end in _spans(record, now):
         if not record.service:
-            price = prices.per_hour(record.accelerator, attempt.zone, attempt.capacity)
-            found += [_charge(day, seconds, price) for day, seconds in _by_day(attempt.granted_at, end)]
+            price = prices.per_hour(attempt.accelerator or record.accelerator, attempt.zone, attempt.capacity)
+            found += [_charge(day, seconds, price) for day, seconds in _by_day(start, end)]
             continue
         rules = record.effective_json.get("service") or {}
         price = prices.of_controller(rules.get("controller", {}).get("machine", ""))
         found += [
-            _charge(day, seconds, price)._replace(is_a_tpu=False)
-            for day, seconds in _by_day(attempt.granted_at, end)
+            _charge(day, seconds, price)._replace(is_a_tpu=False) for day, seconds in _by_day(start, end)
         ]
         if usage := record.service.usage.get(attempt.resource_id):
             found += _of_replicas(usage, prices, end)
     return found
+
+
+def lacks_its_replicas(record: Record) -> bool:
+    """Whether it is a service whose controller has never told this machine of them."""
+    return bool(
+        record.service and not record.service.usage and any(one.is_replica for one in record.resources)
+    )
 
 
 def total(found: Iterable[Charge]) -> float | None:
@@ -43,11 +46,22 @@ def total(found: Iterable[Charge]) -> float | None:
     return None if None in amounts else round(sum(filter(None, amounts)), 2)
 
 
-def _end_of(record: Record, attempt: Attempt, now: datetime) -> datetime:
-    end = attempt.end.at if attempt.end else record.deleted_at or now
-    # A preemption has the time when it was seen, which with the laptop off may be days after the deadline.
-    was_seen_late = attempt.end and attempt.end.kind in ("preempted", "failed")
-    return min(end, record.deadline) if was_seen_late and record.deadline else end
+def _spans(record: Record, now: datetime) -> Iterator[tuple[Attempt, datetime, datetime]]:
+    """Yield each request that was granted, with the times from and until which it has billed."""
+    own = [one for one in record.resources if not (one.borrowed or one.is_replica)]
+    granted = [one for one in own if one.was_granted]
+    # 0.1.0 kept no grants or ends, and a machine that attaches knows only the present TPU.
+    granted = granted or (own[-1:] if record.booted_at else [])
+    starts = [one.granted_at or one.sent_at or record.created_at for one in granted]
+    if granted and record.booted_at and (not granted[0].granted_at or record.booted_at < starts[0]):
+        is_of_the_first = len(starts) == 1 or record.booted_at < starts[1]
+        starts[0] = record.booted_at if is_of_the_first else starts[0]
+    for attempt, start, following in zip(granted, starts, [*starts[1:], None], strict=False):
+        if attempt.end:
+            yield attempt, start, attempt.end.billed_until or attempt.end.at
+        else:
+            latest = record.deadline if attempt.outcome == "gone" else None
+            yield attempt, start, min(filter(None, [following, latest, record.deleted_at, now]))
 
 
 def _of_replicas(usage: ReplicaUsage, prices: Prices, end: datetime) -> Iterator[Charge]:

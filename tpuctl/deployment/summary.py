@@ -110,7 +110,7 @@ def cost(deployment: Deployment, per_hour: float | None) -> dict[str, Any]:
 def list_price_so_far(deployment: Deployment) -> float | None:
     """Return what it has cost or, in the sandbox, would have. None if that is unknown."""
     record = deployment.record
-    if record.borrowed_tpu or not record.has_recipe:
+    if record.borrowed_tpu or not record.has_recipe or spending.lacks_its_replicas(record):
         return None
     try:
         prices = Prices(deployment.context.prices_file)

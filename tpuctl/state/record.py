@@ -51,6 +51,7 @@ class End(Stored):
     kind: EndKind
     reason: Prose
     by: str | None = None
+    billed_until: datetime | None = None  # if `at` is only when it was seen, and a limit had passed before
 
 
 class Attempt(Stored):
@@ -73,6 +74,7 @@ class Attempt(Stored):
     delete_sent: bool = False  # by this machine
     granted_at: datetime | None = None
     was_ready: bool = False
+    accelerator: str | None = None  # once the record has another
     ready_at: datetime | None = None
     end: End | None = None
     was_left: bool = False  # a borrowed one has nothing of ours any more, but perhaps the key

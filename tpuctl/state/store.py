@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -168,6 +168,7 @@ class Store:
     def _prune(self, before: datetime) -> None:
         for record in self.all():
             if record.deleted_at and record.deleted_at < before:
-                self._archive.folder(record.id).mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._archive._write(record)
-                shutil.rmtree(self.folder(record.id), ignore_errors=True)
+                with suppress(OSError):  # it then stays where it is
+                    self._archive.folder(record.id).mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._archive._write(record)
+                    shutil.rmtree(self.folder(record.id), ignore_errors=True)

@@ -212,7 +212,8 @@ def note_end(record: Record, resource_id: str, end: End) -> None:
     attempt = record.attempt(resource_id)
     if attempt.end:
         return
-    attempt.end = end
+    was_seen_late = end.kind in ("preempted", "failed") and record.deadline_has_passed(end.at)
+    attempt.end = end.model_copy(update={"billed_until": record.deadline}) if was_seen_late else end
     if end.kind in ("removed", "idle", "lifetime") and not attempt.withdrawn and record.intent == "up":
         record.recovering = False
 
@@ -435,6 +436,9 @@ def set_recipe(record: Record, requested: Recipe, effective: Recipe, in_the_file
         record.revision = max(record.revision, record.revision_on_a_vm) + 1
     record.requested_json = requested.to_json()
     record.effective_json = effective.to_json()
+    if record.accelerator != effective.tpu.type:
+        for attempt in record.resources:
+            attempt.accelerator = attempt.accelerator or record.accelerator
     record.accelerator = effective.tpu.type
     record.ssh_user = effective.ssh.user
     served = record.model_names

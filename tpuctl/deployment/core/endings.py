@@ -39,11 +39,13 @@ def of_vanished(record: Record, attempt: Attempt, deletion: Deletion | None, now
         return End(at=at if deletion else deadline, kind="lifetime", reason=reason)
     unless = "unless someone deleted it: Google does not say who did"
     if could_be_idle:
-        return End(at=at, kind="idle", reason=f"The TPU was ended by {idle}, {unless}.")
+        until = None if deletion else _after(record.idle_limit, _last_use(record, attempt))
+        return End(at=at, kind="idle", reason=f"The TPU was ended by {idle}, {unless}.", billed_until=until)
     was_reached = attempt.was_ready or any(host.host_key for host in record.hosts)
     if not was_reached and _has_passed(record.claim_limit, attempt.sent_at, at):
         reason = f"The TPU was ended by limits.claim, since tpuctl never reached it, {unless}."
-        return End(at=at, kind="claim", reason=reason)
+        until = None if deletion else _after(record.claim_limit, attempt.granted_at)
+        return End(at=at, kind="claim", reason=reason, billed_until=until)
     who = f"by {by}" if by else "by another machine, or outside tpuctl"
     if record.is_shared or record.attached:
         who += ", unless a limit that another machine had set ended it"
@@ -57,4 +59,8 @@ def _last_use(record: Record, attempt: Attempt) -> datetime | None:
 
 
 def _has_passed(limit: int | None, since: datetime | None, at: datetime) -> bool:
-    return bool(limit and since and since + timedelta(seconds=limit) <= at + _SLACK)
+    return bool((end := _after(limit, since)) and end <= at + _SLACK)
+
+
+def _after(limit: int | None, since: datetime | None) -> datetime | None:
+    return since + timedelta(seconds=limit) if limit and since else None
