@@ -20,6 +20,7 @@ from tpuctl.events import Event, StepStatus
 
 _MARKS = {"done": ("✓", "green"), "unchanged": ("✓", "dim"), "failed": ("✗", "red")}
 _TITLE_WIDTH = 16
+_TO_COPY = re.compile(r"(^|[`:\]] ?|^\s+)(tpuctl|gcloud|export|tail|kill|pip|sudo) |--set |://|^\s*\| ")
 _REPEAT_SECONDS = 15
 
 
@@ -68,7 +69,11 @@ class Progress:
     def _print(self, text: Text) -> None:
         with contextlib.suppress(OSError):  # losing the reader must not cut a teardown short
             if self._is_terminal:
-                self._console.print(text, soft_wrap=True)
+                # A line with a command or an address in it stays one line, to be copied.
+                is_prose = not _TO_COPY.search(text.plain) and all(
+                    len(word) < self._console.width for word in text.plain.split()
+                )
+                self._console.print(text, soft_wrap=not is_prose)
             else:
                 output.err(f"{rfc3339(datetime.now(UTC))} {text}")
 

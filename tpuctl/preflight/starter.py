@@ -1,6 +1,7 @@
 """A first recipe for a model, on the cheapest TPU that holds it."""
 
 import json
+import math
 from dataclasses import dataclass
 
 from tpuctl.errors import RecipeError
@@ -53,7 +54,9 @@ def choose(
         fitting = [tpu for tpu in fitting if _is_known_to_work(server, facts, tpu)] or fitting
         offered = [(tpu.name, z) for tpu in fitting for z in tpu.family.zones if zone in (None, z)]
         places = offered or [(tpu.name, str(zone)) for tpu in fitting]
-        why = f"The cheapest that suits the model. These do: {', '.join(tpu.name for tpu in fitting)}."
+        places.sort(key=lambda place: prices.per_hour(place[0], place[1], "on-demand") or math.inf)
+        names = dict.fromkeys(name for name, _ in places)
+        why = f"The cheapest that suits the model. These do: {', '.join(names)}."
     choices = [Choice(name, z, prices.per_hour(name, z, "on-demand"), why) for name, z in places]
     unplaced = Choice(str(tpu_type), None, None, why)
     return min(choices, key=lambda choice: (choice.per_hour is None, choice.per_hour or 0), default=unplaced)

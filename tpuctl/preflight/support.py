@@ -15,6 +15,10 @@ from tpuctl.recipe.server_args import json_flag, with_json_value
 _LOADER = "MODEL_IMPL_TYPE"
 _ATTENTION_BY_DATA = ("sharding", "sharding_strategy", "enable_dp_attention")
 _FLOAT16 = ("float16", "half")
+_COMPANIONS = {  # vLLM refuses to start with one and not the other
+    "enable-auto-tool-choice": ("tool-call-parser", "NAME"),
+    "enable-log-outputs": ("enable-log-requests", "true"),
+}
 _OTHER_WEIGHTS = "Use the model's unquantised weights, or an AWQ or FP8 copy."
 
 
@@ -34,6 +38,7 @@ class Support:
         self._attention()
         self._modalities()
         self._adapters()
+        self._companions()
         if self.facts and len(self.facts.architectures) > 1:
             self.needs.set_variable(_LOADER, PYTORCH, "vLLM chooses no loader for several architectures")
         self._review_dtype()
@@ -191,6 +196,14 @@ class Support:
                 "Add --set serve.args.disable-chunked-mm-input=true, with a max-num-batched-tokens that "
                 "holds the largest item. For text alone: --set serve.args.language-model-only=true",
             )
+
+    def _companions(self) -> None:
+        args = self.needs.stated_args
+        for flag, (needed, value) in _COMPANIONS.items():
+            if args.get(flag) and not args.get(needed):
+                self._refuse(f"takes --{flag} only with --{needed}", f"Add --set serve.args.{needed}={value}")
+        if args.get("lora-modules") and not args.get("enable-lora"):
+            self._warn("--lora-modules needs --enable-lora.", "Add --set serve.args.enable-lora=true")
 
     def _adapters(self) -> None:
         needs = self.needs
