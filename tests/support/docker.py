@@ -75,8 +75,10 @@ class DockerEngine:
         )
         archive = self.folder / "image.tar"
         with tarfile.open(archive, "w", dereference=True) as tar:
-            for path in {str(program), *re.findall(r"(/\S+) \(0x", linked.stdout)}:
-                tar.add(path, Path(path).parent.resolve() / Path(path).name if ".." in path else path)
+            found = map(Path, [program, *re.findall(r"(/\S+) \(0x", linked.stdout)])
+            # ldd may spell one file in two ways, and Docker refuses a path that comes twice.
+            for path in {one.parent.resolve() / one.name if ".." in one.parts else one for one in found}:
+                tar.add(path)
             tar.add(library, filter=lambda entry: None if _LEFT_OUT.search(entry.name) else entry)
             tar.add(self._busybox, "bin/busybox")
             tar.add(GUEST / "jax.py", library / "jax.py")
