@@ -78,14 +78,26 @@ class Deployment:
         with _app(self._on_event) as app, reading_logs.opened(app.deployment(self.id), wanted) as (_, lines):
             return masking.masked("".join(f"{line}\n" for line in lines))
 
-    def restart(self, *, sets: Sequence[str] = (), skip_checks: bool = False) -> None:
-        """Start the server anew, or replace a service's replicas, with these changes to the recipe."""
+    def restart(
+        self, *, sets: Sequence[str] = (), skip_checks: bool = False, drain: str | timedelta | None = None
+    ) -> None:
+        """Start the server anew, or replace a service's replicas, with these changes to the recipe.
+
+        `drain` is how long requests under way may take first. Default: two minutes.
+        """
         from tpuctl.app.up import restart
         from tpuctl.deployment.summary import summarise
 
         with _app(self._on_event) as app:
             deployment = app.deployment(self.id)
-            restart(app, deployment, _listed(sets), skip_checks)
+            seconds = (
+                None
+                if drain is None
+                else 0
+                if drain in ("0", "0s", timedelta())
+                else _seconds(drain, "drain")
+            )
+            restart(app, deployment, _listed(sets), skip_checks, seconds)
             self._take(summarise(deployment).to_json())
 
     def extend(self, duration: str | timedelta) -> datetime | None:

@@ -10,7 +10,7 @@ Kind = Literal[
     "notice", "warning",
     "checks", "tpu", "key", "ssh", "limits", "setup", "ray", "server", "first-completion", "cache", "tunnel",
     "gateway", "firewall", "load", "drain", "unload", "stop", "files", "environment", "probe", "benchmark",
-    "delete", "inputs", "checkpoint", "rows", "batch-input", "address", "replica",
+    "delete", "inputs", "checkpoint", "rows", "batch-input", "address", "replica", "upload",
 ]  # fmt: skip
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.lifecycle import Bench
 from tpuctl.agent import activity, guard
+from tpuctl.agent.limits import ROOT_VARIABLE, SERVICE_FOLDER, SPENT_FILE
 from tpuctl.agent.watchdog import Watchdog
 from tpuctl.clock import rfc3339
 from tpuctl.deployment.tpu.startup import startup_script
@@ -53,6 +54,24 @@ def test_an_unclaimed_node_deletes_itself_even_with_no_lifetime_and_across_a_reb
     assert vm.lives_after(HOUR - 10)
     vm.boot()
     assert not vm.lives_after(20)
+
+
+def test_a_budget_holds_though_tpuctl_never_came_back(vm):
+    vm = vm("limits.budget=1.35", "tpu.zone=us-east5-a")
+    assert vm.lives_after(HOUR / 2 - 10)
+    vm.boot()
+    assert not vm.lives_after(20)
+
+
+def test_a_controller_ends_once_its_loop_says_that_this_budget_is_spent(vm, tmp_path, monkeypatch):
+    monkeypatch.setenv(ROOT_VARIABLE, str(tmp_path))
+    vm = vm("limits.budget=50")
+    spent = tmp_path / SERVICE_FOLDER / SPENT_FILE
+    spent.parent.mkdir(parents=True)
+    spent.write_text("20.0")
+    assert vm.lives_after(60)
+    spent.write_text("50.0")
+    assert not vm.lives_after(60)
 
 
 def test_a_claimed_node_with_no_limits_lives_for_good(vm):

@@ -119,9 +119,10 @@ def test_the_list_of_flags_and_the_shipped_command_lines_agree_with_the_real_par
     assert parsed["qwen2-v6e"]["gpu_memory_utilization"] == 0.98
     assert parsed["llama3-instruct-v6e"]["served_model_name"] == ["tpu-llama"]
 
-    run_with_vllm(version, HERE / "list_flags.py", "flags.txt")
-    listed = REPOSITORY / "tpuctl/preflight/vllm_flags" / f"{version}.txt"
-    assert (project.home / "flags.txt").read_text() == listed.read_text()
+    run_with_vllm(version, HERE / "list_flags.py", "flags.txt", "parsers.txt")
+    for kind in ("flags", "parsers"):
+        listed = REPOSITORY / f"tpuctl/preflight/vllm_{kind}" / f"{version}.txt"
+        assert (project.home / f"{kind}.txt").read_text() == listed.read_text()
 
 
 def test_the_kv_cache_is_as_large_as_the_sums_say(project):

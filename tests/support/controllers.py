@@ -9,7 +9,6 @@ from filelock import FileLock
 from tests.support.cloud import PROJECT, TOKEN
 from tests.support.in_process import Direct
 from tests.support.services import make_folders
-from tpuctl.agent.limits import deadline_in
 from tpuctl.cloud.credentials import with_renewable_token
 from tpuctl.cloud.provider import Target
 from tpuctl.deployment.core import labels
@@ -148,7 +147,7 @@ class Controllers:
         context = Context(Store(home.private), self._clock, emit, cloud, lambda *_: _EndedProcess())
         replicas = Replicas(context, Target(PROJECT, self.world.google.endpoint), home)
         errands = Errands(self._clock, lambda work: work())
-        return Loop(context, home, replicas, errands, lambda: deadline_in(vm.queued.metadata))
+        return Loop(context, home, replicas, errands, lambda: vm.queued.metadata)
 
     def _traffic(self, proxy):
         running = {labels_of(one)[labels.ID] for one in self.replicas if one.state == "ACTIVE"}

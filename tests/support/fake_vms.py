@@ -40,7 +40,12 @@ class FakeVms:
     def __init__(self, clock, patch):
         self.folder = Path(tempfile.mkdtemp(prefix="tpuctl-vms-"))
         self.clock = clock
-        self.watchdog = {"running": True, "may_delete": True, "account": "vm@example.com"}
+        self.watchdog = {
+            "running": True,
+            "may_delete": True,
+            "account": "vm@example.com",
+            "knows_budgets": True,
+        }
         self.started = []  # the names of tasks, in order
         self.calls = []  # (operation, request)
         self.intercept = None  # (operation, request, answer): may reply in the agent's place
@@ -288,7 +293,7 @@ def _result(task):
             commit = spec["hints"].get("commit") or COMMIT
             folder = task.layout.models / weights_folder(params["repo"], commit, params["format"])
             return {**_weights(folder), "commit": commit, "summary": f"{params['repo']}@{commit[:8]}"}
-        case "bucket_weights":
+        case "bucket_weights" | "sent_weights":
             return _weights(task.layout.models / task.name)
         case "local_weights":
             return _weights(params["path"])

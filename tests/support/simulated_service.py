@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 from tests.support.cloud import FakeClock
 from tests.support.services import Commands, make_folders
+from tpuctl.agent.limits import DEADLINE_KEY
+from tpuctl.clock import rfc3339
 from tpuctl.errors import CapacityError, PreemptedError, ServerError, StateError
 from tpuctl.service.errands import Errands
 from tpuctl.service.home import Home
@@ -141,7 +143,9 @@ class SimulatedService:
     def restart_loop(self):
         context = SimpleNamespace(clock=self.clock, say=lambda _: None, warn=self._warn)
         errands = Errands(self.clock, lambda work: work())
-        self.loop = Loop(context, self.home, self, errands, lambda: self.deadline)
+        self.loop = Loop(
+            context, self.home, self, errands, lambda: {DEADLINE_KEY: rfc3339(self.deadline) or ""}
+        )
 
     def run(self, seconds):
         for _ in range(math.ceil(seconds / self.step)):

@@ -10,10 +10,10 @@ import subprocess
 from pathlib import Path
 
 from .layout import Layout, write_json
+from .limits import ROOT_VARIABLE
 from .machine import as_root
 from .protocol import MARKER, AgentError, Json
 
-ROOT_VARIABLE = "TPUCTL_VM_ROOT"  # set by a VM that has no / of its own
 LOOP_USER = "tpuctl-loop"
 LOOP_UNIT = "tpuctl-loop"
 PROXY_UNIT = "tpuctl-haproxy"

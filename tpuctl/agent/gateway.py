@@ -21,6 +21,7 @@ _AIOHTTP = "aiohttp==3.14.5"
 _HAS_AIOHTTP = "import aiohttp; assert (3, 13) <= tuple(map(int, aiohttp.__version__.split('.')[:2])) < (4,)"
 _START_SECONDS = 600
 _STEADY_SECONDS = 5
+_CLOSED_FILE = "closed-until.json"
 
 
 def task_of(layout: Layout) -> Task:
@@ -30,6 +31,12 @@ def task_of(layout: Layout) -> Task:
 def exposure(layout: Layout, request: Json) -> Json:
     """Return the last exposure that any machine set, or nothing on a new VM."""
     return dict(read_json(layout.root / "exposure.json", {}))
+
+
+def front_port(layout: Layout, default: int) -> int:
+    """Return the port that the tunnel leads a new connection to. It is 0 while the one server drains."""
+    is_closed = time.time() < read_json(layout.root / _CLOSED_FILE, 0)
+    return 0 if is_closed else int(read_json(layout.front, default))
 
 
 def ensure(layout: Layout, request: GatewayRequest) -> GatewayReply:
@@ -43,11 +50,17 @@ def ensure(layout: Layout, request: GatewayRequest) -> GatewayReply:
     public = exposure(layout, {}).get("exposure")
     ports = {model["port"] for model in models.values()}
     write_json(layout.routes, list(models))
+    (layout.root / _CLOSED_FILE).unlink(missing_ok=True)
+    for model in models.values():
+        if seconds := model.get("closed_for"):
+            model["closed_until"] = time.time() + seconds
     if not public:
         (layout.root / "tls.pem").unlink(missing_ok=True)
     # One that is no longer needed stays for as long as streams may be passing through it.
     if not (public or len(ports) > 1 or (request["keep"] and task.alive())):
         write_json(layout.front, next(iter(ports), 0))  # nothing listens on port 0
+        if closed := [model["closed_until"] for model in models.values() if "closed_until" in model]:
+            write_json(layout.root / _CLOSED_FILE, max(closed))
         if task.folder.exists():
             task.stop()
         return {"port": None, "running": {}, "requests": None}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .controller import LOOP_UNIT, LOOP_USER, PROXY_UNIT, privileged, program, system_path
 from .environment import apt_install, installer_env
+from .limits import SERVICE_FOLDER
 from .machine import UNPRIVILEGED, succeeds
 from .protocol import Json, StepSpec, TaskResult
 from .worker import Worker
@@ -54,7 +55,7 @@ ReadWritePaths={folder}"""
 
 def units(haproxy: str) -> dict[str, str]:
     """Return the text of each unit, by its name."""
-    folder = system_path("var/lib/tpuctl-service")
+    folder = system_path(SERVICE_FOLDER)
     proxy = _PROXY.format(user=_PROXY_USER, folder=folder, haproxy=shlex.quote(haproxy))
     loop = _LOOP.format(user=LOOP_USER, folder=folder, program=shlex.quote(str(program())))
     return {
@@ -96,7 +97,7 @@ def _install_packages(worker: Worker) -> None:
 
 
 def _make_folders(worker: Worker, release: Path, is_own_machine: bool) -> None:
-    folder = system_path("var/lib/tpuctl-service")
+    folder = system_path(SERVICE_FOLDER)
     modes = {
         folder: "710",
         folder / "private": "700",
@@ -134,7 +135,7 @@ def _make_environment(worker: Worker, release: Path, params: Json) -> str:
 
 def _start_using(worker: Worker, release: Path, python: str, haproxy: str) -> None:
     """Point the units at this release. HAProxy is left running, so an upgrade cuts no answer."""
-    argv = [python, "-P", "-m", "tpuctl.app.controller", str(system_path("var/lib/tpuctl-service"))]
+    argv = [python, "-P", "-m", "tpuctl.app.controller", str(system_path(SERVICE_FOLDER))]
     path = f'PYTHONPATH={shlex.quote(str(release / "code"))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     _put(worker, program(), f'#!/bin/sh\n{path} exec {shlex.join(argv)} "$@"\n', "755")
     for name, text in units(haproxy).items():

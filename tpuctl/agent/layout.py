@@ -61,6 +61,10 @@ def bucket_folder(url: str) -> str:
     return "gs--" + url.removeprefix("gs://").replace("/", "--")
 
 
+def sent_folder(name: str, version: str) -> str:
+    return f"sent--{name}-{version}"
+
+
 def read_json(path: Path, default: Any) -> Any:
     try:
         return json.loads(path.read_bytes())

@@ -1,6 +1,7 @@
 """A deployment's limits as its node's metadata holds them. Both tpuctl and the watchdog read this."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from datetime import datetime
@@ -9,7 +10,11 @@ from typing import TypedDict
 
 SETTINGS_KEY = "tpuctl-settings"
 DEADLINE_KEY = "tpuctl-deadline"
+BUDGET_KEY = "tpuctl-budget"
 PARTS_KEY = "tpuctl-parts"  # the names of a service's address and rules, which end with its controller
+ROOT_VARIABLE = "TPUCTL_VM_ROOT"  # set by a VM that has no / of its own
+SERVICE_FOLDER = "var/lib/tpuctl-service"  # on a controller
+SPENT_FILE = "private/budget-spent.json"  # in that: the budget that is used up, once no replica is left
 HOME_VARIABLE = "TPUCTL_WATCHDOG_HOME"  # set by a VM that has no /var/lib of its own
 DEFAULT_HOME = "/var/lib/tpuctl"
 SERVER_MARK = "TPUCTL_SERVER"  # in the environment of a server's processes
@@ -28,6 +33,32 @@ class Settings(TypedDict):
     run_duration: int | None  # what Google enforces
     ssh_user: str
     ssh_port: int
+
+
+class Budget(TypedDict):
+    dollars: float
+    before: float  # what earlier TPUs of the deployment have cost
+    per_hour: float  # of this VM's TPU, or of this controller
+    replicas: dict[str, float]  # the same for a service's, by type, zone and capacity
+
+
+def budget_in(metadata: Mapping[str, str]) -> Budget | None:
+    try:
+        found = json.loads(metadata[BUDGET_KEY])
+        return Budget(
+            dollars=float(found["dollars"]),
+            before=float(found["before"]),
+            per_hour=float(found["per_hour"]),
+            replicas=dict(found["replicas"]),
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def seconds_in(budget: Budget) -> float:
+    """Return how long after its first boot this VM alone has used the budget up."""
+    left = budget["dollars"] - budget["before"]
+    return left * 3600 / budget["per_hour"] if budget["per_hour"] else math.inf
 
 
 def settings_in(metadata: Mapping[str, str]) -> Settings | None:

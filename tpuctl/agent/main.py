@@ -160,7 +160,7 @@ def _tunnel(layout: Layout, request: Json) -> None:
     machine.allow_many_files()
     _reply({})
     with contextlib.suppress(LinkLost):
-        Multiplexer(0, 1, patience=120, port=lambda: read_json(layout.front, request["port"])).run()
+        Multiplexer(0, 1, patience=120, port=lambda: gateway.front_port(layout, request["port"])).run()
 
 
 _OPERATIONS: dict[str, Callable[[Layout, Any], Mapping[str, object] | None]] = {
@@ -178,6 +178,7 @@ _OPERATIONS: dict[str, Callable[[Layout, Any], Mapping[str, object] | None]] = {
     "uploads": _uploads,
     "apply": _apply,
     "serve": _serve,
+    "due_servers": servers.due,
     "adopt": servers.adopt,
     "answered": servers.answered,
     "gateway": gateway.ensure,

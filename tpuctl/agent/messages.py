@@ -15,6 +15,7 @@ class DeleteProbe(TypedDict, total=False):
 class WatchdogReport(DeleteProbe, total=False):
     running: bool
     first_boot: float
+    knows_budgets: bool  # that of an earlier release does not
     problem: str | None
     busy: str | None  # why the deployment is not idle
     idle_seconds: float | None
@@ -78,7 +79,14 @@ class Gauges(TypedDict, total=False):
     connections: int  # only when one server was named
 
 
-class Route(TypedDict):
+class Closure(TypedDict, total=False):
+    """A route takes no new requests. That ends by itself, in case the command that drains it is killed."""
+
+    closed_for: float  # seconds
+    closed_until: float  # by the VM's clock
+
+
+class Route(Closure):
     of: str  # the served name, which differs from the route's for an alias or an adapter
     port: int
     health: str

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import posixpath
+import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -27,7 +28,11 @@ _NAMED_FOLDERS = ("audio_tokenizer", "whisper-large-v3")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _ENCODERS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")  # vLLM's order
 SENTENCE_CONFIGS = tuple(f"sentence_{encoder}_config.json" for encoder in _ENCODERS)
-BESIDE_CONFIG = (MODULES, *SENTENCE_CONFIGS, "params.json", "hf_quant_config.json", _TOKENIZER_CONFIG)
+ADAPTER_CONFIG = "adapter_config.json"
+BESIDE_CONFIG = (
+    MODULES, *SENTENCE_CONFIGS, "params.json", "hf_quant_config.json", _TOKENIZER_CONFIG, ADAPTER_CONFIG,
+)  # fmt: skip
+TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states|training_args)\w*\.\w+")
 
 
 def choose_files(
@@ -45,7 +50,8 @@ def choose_files(
         weights = [file for file in files if file.path in listed] or safetensors
     else:
         weights = [file for file in safetensors if file not in consolidated] or consolidated
-    weights = weights or [file for file in top if file.path.endswith((".bin", ".pt"))]
+    pickled = [file for file in top if file.path.endswith((".bin", ".pt"))]
+    weights = weights or [file for file in pickled if not TRAINER_STATE.fullmatch(file.path)]
     if not weights:
         raise AgentError("The model has no .safetensors or .bin weights.", "Check serve.model.")
     side = [file for file in files if not file.path.endswith(WEIGHTS) and file.size <= _LARGEST_SIDE_FILE]
@@ -58,7 +64,7 @@ def extra_weights(files: list[RemoteFile], chosen: list[RemoteFile], modules: An
     adapters = [
         posixpath.dirname(file.path)
         for file in files
-        if file.path.endswith("/adapter_config.json") and "checkpoint-" not in file.path  # left by training
+        if file.path.endswith(f"/{ADAPTER_CONFIG}") and "checkpoint-" not in file.path  # left by training
     ]
     extra = [file for file in files if file.path in _NAMED_FILES]
     for folder in dict.fromkeys([*module_folders(modules), *adapters, *_NAMED_FOLDERS]):

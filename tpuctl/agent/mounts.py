@@ -42,6 +42,7 @@ def mount_buckets(worker: Worker, step: StepSpec) -> TaskResult:
         write_json(worker.layout.mounts, [*read_json(worker.layout.mounts, []), folder])
         owner = [f"--uid={os.getuid()}", f"--gid={os.getgid()}"]
         argv = ["gcsfuse", "--implicit-dirs", *owner, "-o", "allow_other"]
+        argv += step["params"].get("gcsfuse_args", [])
         if read_only:
             argv += ["-o", "ro"]
         if inside:

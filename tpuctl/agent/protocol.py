@@ -138,6 +138,16 @@ class TaskResult(Outcome, RuntimeSpec, total=False):
 TaskStatus = Literal["absent", "running", "done", "failed", "stopped", "lost", "blocked"]
 
 
+Files = dict[str, tuple[int, str]]  # each one's size and SHA-256, by its path in a folder
+
+
+class Awaited(TypedDict):
+    """Files that a step waits for tpuctl to send, each under its SHA-256."""
+
+    folder: str
+    sizes: dict[str, int]
+
+
 class TaskState(TypedDict, total=False):
     status: TaskStatus
     run: str  # new at each start
@@ -151,6 +161,7 @@ class TaskState(TypedDict, total=False):
     silent_seconds: int  # since its log's last line
     joined: int  # hosts, on a cluster's head
     disk_bytes: int  # that a download will take
+    awaits: Awaited | None
     saved: bool  # a job's outputs are in its bucket
     crashes: int
     recovering: bool  # from a crash

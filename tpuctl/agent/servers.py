@@ -48,11 +48,24 @@ def ensure(layout: Layout, specs: list[ServerSpec], restart: bool, keep: Sequenc
     return list(fingerprints)
 
 
+def due(layout: Layout, request: Json) -> Json:
+    """Return the healthy servers that `ensure` would stop for these specs."""
+    specs = {spec["name"]: spec for spec in request["servers"]}
+    ending = [
+        task
+        for task in Task.all(layout, "servers")
+        if request["restart"] or not (task.name in specs and _runs(task, specs[task.name]))
+    ]
+    return {"names": [task.name for task in ending if state_of(task)["healthy"]]}
+
+
 def adopt(layout: Layout, request: Json) -> Json:
     """Count a running server as started from this spec, after it has loaded or unloaded a model itself."""
     spec = request["spec"]
     task = Task(layout, "servers", request["spec"]["name"])
     _write_files(layout, spec)
+    # So that it has the same adapters after a crash.
+    write_json(task.folder / "spec.json", {**task.spec(), "argv": spec["argv"], "paths": spec["paths"]})
     write_json(task.folder / _ADOPTED_FILE, {task.state()["run"]: fingerprint_of(layout, spec)})
     return {}
 
@@ -106,7 +119,7 @@ def supervise(worker: Worker) -> TaskResult:
     crashes = 0
     while True:
         started = time.monotonic()
-        ending = f"The server {describe_exit(_run_once(worker, runtime, spec))}"
+        ending = f"The server {describe_exit(_run_once(worker, runtime, worker.task.spec()))}"
         # Status 0 is a failure too: vLLM exits that way when its engine dies.
         if read_json(worker.task.folder / _ANSWERED_FILE, None) != worker.task.state()["run"]:
             raise AgentError(f"{ending}.", kind="server")  # it has never worked, so it would only fail again

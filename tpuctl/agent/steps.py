@@ -31,6 +31,7 @@ _KINDS = {
     "disks": ("mounts", "mount_disks"),
     "buckets": ("mounts", "mount_buckets"),
     "bucket_weights": ("weights", "copy_from_bucket"),
+    "sent_weights": ("sent_weights", "receive"),
     "local_weights": ("weights", "find"),
     "controller": ("install_controller", "install"),
 }

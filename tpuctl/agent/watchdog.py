@@ -11,8 +11,21 @@ from typing import Any
 
 from . import activity, google_cloud
 from .google_cloud import Unreadable
-from .layout import deployment_folders
-from .limits import CLAIMED_FILE, DEADLINE_KEY, PARTS_KEY, Settings, deadline_in, settings_in, watchdog_home
+from .layout import deployment_folders, read_json
+from .limits import (
+    CLAIMED_FILE,
+    DEADLINE_KEY,
+    PARTS_KEY,
+    ROOT_VARIABLE,
+    SERVICE_FOLDER,
+    SPENT_FILE,
+    Settings,
+    budget_in,
+    deadline_in,
+    seconds_in,
+    settings_in,
+    watchdog_home,
+)
 
 LOCK_FILE = "lock"
 REPORT_FILE = "report.json"
@@ -29,7 +42,7 @@ class Watchdog:
         self._quiet: list[object] | None = None
         self._quiet_since = now()
         self._served_at = 0.0  # when a server last showed its activity, by which `idle` then judges
-        self._report: dict[str, Any] = {"first_boot": self._first_boot}
+        self._report: dict[str, Any] = {"first_boot": self._first_boot, "knows_budgets": True}
 
     def tick(self) -> float:
         """Look once, delete if a limit has passed, and return the seconds until the next look."""
@@ -38,6 +51,8 @@ class Watchdog:
             metadata = google_cloud.attributes()
             if settings := settings_in(metadata):
                 shortest = min(filter(None, [settings["claim"], settings["lifetime"], settings["idle"]]))
+                if budget := budget_in(metadata):
+                    shortest = int(min(seconds_in(budget), shortest))
                 pause = min(max(shortest / 10, 0.2), _SLOWEST_TICK)
                 self._watch_activity(settings)
                 self._report["problem"] = None
@@ -95,6 +110,10 @@ class Watchdog:
                 return "lifetime"
         elif settings["lifetime"] and now > self._first_boot + settings["lifetime"]:
             return "lifetime"  # tpuctl never got as far as writing the deadline
+        if budget := budget_in(metadata):
+            is_spent_by_replicas = _spent_by_the_service() == budget["dollars"]
+            if is_spent_by_replicas or now > self._first_boot + seconds_in(budget):
+                return "budget"
         if settings["idle"] and self._quiet is not None and now > self._quiet_since + settings["idle"]:
             return "idle"
         if (root := _claimed_folder(settings)) and activity.is_abandoned(root, self._served_at, now):
@@ -111,6 +130,12 @@ class Watchdog:
             status, reply = google_cloud.delete(settings["resource"])
             self._report["problem"] = None if status == 200 else f"the delete was answered with {status}"
             print(f"limits.{limit} has passed. Delete: {status} {reply.get('error', '')}", flush=True)
+
+
+def _spent_by_the_service() -> object:
+    with contextlib.suppress(OSError):
+        return read_json(Path(os.environ.get(ROOT_VARIABLE, "/"), SERVICE_FOLDER, SPENT_FILE), None)
+    return None
 
 
 def _delete_parts(metadata: Mapping[str, str]) -> None:

@@ -42,7 +42,9 @@ def download(worker: Worker, step: StepSpec) -> TaskResult:
     endpoint = worker.env.get("HF_ENDPOINT") or hints["endpoint"]
     hub = Hub(endpoint, params["repo"], worker.env.get("HF_TOKEN"))
     commit = hints.get("commit") or hub.commit(params["revision"] or "main")
-    folder = _parent(worker, params.get("into")) / weights_folder(params["repo"], commit, params["format"])
+    folder = parent_folder(worker, params.get("into")) / weights_folder(
+        params["repo"], commit, params["format"]
+    )
     name = f"{params['repo']}@{commit[:8]}"
     hub_id = fingerprint(endpoint.rstrip("/"))
     problem = None
@@ -76,12 +78,12 @@ def _from_the_copy(worker: Worker, copy: BucketCopy, folder: Path) -> Manifest |
         return None
     files = manifest.files
     total = sum(file.size for file in files)
-    worker.log.line(f"{copy.url}: {len(files)} files, {_size(total)}, into {folder}")
+    worker.log.line(f"{copy.url}: {len(files)} files, {in_units(total)}, into {folder}")
 
     def report(done: int) -> None:
-        worker.progress(f"{_fraction(done, total)}, from the bucket")
+        worker.progress(f"{fraction(done, total)}, from the bucket")
 
-    _fetch_into(worker, folder, files, lambda: copy.fetch(files, folder, report))
+    fetch_into(worker, folder, files, lambda: copy.fetch(files, folder, report))
     return manifest
 
 
@@ -100,19 +102,19 @@ def _from_the_hub(
     extra = extra_weights(listed, main, modules)
     files = _files_to_require(folder, [*main, *extra], optional=[*found, *extra])
     total = sum(file.size for file in files)
-    worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {_size(total)}, into {folder}")
+    worker.log.line(f"{params['repo']} at {commit}: {len(files)} files, {in_units(total)}, into {folder}")
 
     def report(done: int) -> None:
         seconds = hub.throttled_seconds
         waiting = f", waiting {seconds} s for the Hub's rate limit" if seconds else ""
-        worker.progress(_fraction(done, total) + waiting)
+        worker.progress(fraction(done, total) + waiting)
 
     def fetch() -> None:
         downloads.discard_drafts(folder, files, DRAFT_PREFIX)  # the bucket's, whose room is needed
         downloads.fetch(hub, commit, files, folder, report)
 
     already_there = {file.path for file in files if downloads.is_complete(folder, file)}
-    _fetch_into(worker, folder, files, fetch)
+    fetch_into(worker, folder, files, fetch)
     manifest = Manifest(files, bool(found or extra), listing.unlisted_folders)
     return manifest, already_there, files == [*main, *extra]
 
@@ -123,11 +125,11 @@ def _result(folder: Path, commit: str, manifest: Manifest, name: str) -> TaskRes
     unlisted = ", ".join(f"{path}/" for path in manifest.unlisted_folders if not (folder / path).exists())
     lacking = f", without {unlisted} (not listed by the Hub)" if unlisted else ""
     return {
-        **_describe(folder),
+        **describe(folder),
         "commit": commit,
         "made": [str(folder / file.path) for file in manifest.files],
         "has_parts": manifest.has_parts,
-        "summary": f"{name}, {_size(total)}{place}{lacking}",
+        "summary": f"{name}, {in_units(total)}{place}{lacking}",
     }
 
 
@@ -152,7 +154,7 @@ def copy_from_bucket(worker: Worker, step: StepSpec) -> TaskResult:
     params = step["params"]
     bucket = Folder(params["url"])
     listed = {name: item for name, item in bucket.list().items() if name and not name.endswith("/")}
-    folder = _parent(worker, params["into"]) / bucket_folder(params["url"])
+    folder = parent_folder(worker, params["into"]) / bucket_folder(params["url"])
 
     if not listed:
         raise AgentError(f"There are no files in {params['url']}.", "Check serve.model.")
@@ -181,14 +183,14 @@ def copy_from_bucket(worker: Worker, step: StepSpec) -> TaskResult:
         write_json(stamp, versions)
         wanted = {folder / name: listed[name] for name in versions if not (folder / name).exists()}
         there = total - sum(int(item["size"]) for item in wanted.values())
-        bucket.download_all(wanted, lambda done: worker.progress(_fraction(there + done, total)))
+        bucket.download_all(wanted, lambda done: worker.progress(fraction(there + done, total)))
 
-    _fetch_into(worker, folder, files, copy_all, is_current=read_json(stamp, {}) == versions)
+    fetch_into(worker, folder, files, copy_all, is_current=read_json(stamp, {}) == versions)
     return {
-        **_describe(folder),
+        **describe(folder),
         "made": [str(folder / file.path) for file in files],
         "has_parts": bool(extra),
-        "summary": f"{params['url']}, {_size(total)}",
+        "summary": f"{params['url']}, {in_units(total)}",
     }
 
 
@@ -200,7 +202,7 @@ def _files_to_require(folder: Path, files: list[RemoteFile], optional: list[Remo
     return [file for file in files if file not in lacking]
 
 
-def _fetch_into(
+def fetch_into(
     worker: Worker, folder: Path, files: list[RemoteFile], fetch: Callable[[], None], is_current: bool = True
 ) -> None:
     """Make room and call `fetch`. A read-only folder is accepted if it has all the files already."""
@@ -231,16 +233,17 @@ def find(worker: Worker, step: StepSpec) -> TaskResult:
     path = Path(step["params"]["path"])
     if not path.exists():
         raise AgentError(
-            f"There is no {path} on the VM.", "Put it there with install.files or install.setup.host."
+            f"There is no {path} on the VM.",
+            f"Put it there with install.files or install.setup.host. For a folder of your own machine, write file://{path}",
         )
-    return {**_describe(path), "made": [str(path)], "summary": str(path)}
+    return {**describe(path), "made": [str(path)], "summary": str(path)}
 
 
-def _parent(worker: Worker, chosen: str | None) -> Path:
+def parent_folder(worker: Worker, chosen: str | None) -> Path:
     return Path(chosen).expanduser() if chosen else worker.layout.models
 
 
-def _describe(path: Path) -> TaskResult:
+def describe(path: Path) -> TaskResult:
     is_folder = path.is_dir()
     files = [file for file in path.iterdir() if file.name.endswith(WEIGHTS)] if is_folder else [path]
     described: TaskResult = {
@@ -277,15 +280,16 @@ def _make_room(worker: Worker, folder: Path, total: int) -> None:
         return
     if needed > free:
         raise AgentError(
-            f"The weights need {_size(needed)}. The disk has {_size(free)} free, and memory cannot be used.",
+            f"The weights need {in_units(needed)}. The disk has {in_units(free)} free, "
+            "and memory cannot be used.",
             f"Remove other models from {folder.parent}, or use a larger TPU, which has more memory.",
             cause="disk_full",
         )
 
 
-def _size(count: int) -> str:
+def in_units(count: int) -> str:
     return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / (1 << 20):.0f} MiB"
 
 
-def _fraction(done: int, total: int) -> str:
-    return f"download {done * 100 // max(total, 1)}% of {_size(total)}"
+def fraction(done: int, total: int) -> str:
+    return f"download {done * 100 // max(total, 1)}% of {in_units(total)}"

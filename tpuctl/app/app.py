@@ -11,6 +11,7 @@ from tpuctl.events import Emit, Event
 
 if TYPE_CHECKING:
     from tpuctl.app.wiring import Wiring
+    from tpuctl.cloud.provider import Buckets
     from tpuctl.deployment.core.context import Context
     from tpuctl.deployment.core.deployment import Deployment
     from tpuctl.plan.platform import Platform
@@ -68,6 +69,11 @@ class App:
     @property
     def platform(self) -> "Platform":
         return self.context.platform(self.sandbox)
+
+    def buckets(self) -> "Buckets":
+        """Return Cloud Storage, for a command that has no deployment. A bucket is named without a project."""
+        target = self.wiring.target(None, False) or self.wiring.new_target("none", False)
+        return self.context.cloud(target).buckets()
 
     def deployment(self, name: str | None) -> "Deployment":
         """Work on the deployment with this name or id or, with none, on the only one."""

@@ -5,6 +5,7 @@ import functools
 import json
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tpuctl.agent.messages import BesideServerSpec, StatusReport
@@ -154,7 +155,7 @@ class Benchmark:
 
     def _plan(self, recipe: Recipe, skip_checks: bool) -> Plan:
         situation = planner.Situation.of_running(self._deployment.record, skip_checks)
-        return planner.plan(self._app, recipe, situation).plan
+        return planner.plan(self._app, recipe, replace(situation, keeps_folders=True)).plan
 
     def _measure(self, variant: Variant) -> None:
         deployment = self._deployment

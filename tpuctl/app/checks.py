@@ -1,8 +1,6 @@
 """All checks of a recipe before anything is spent: the offline ones, the Hub's and the cloud's."""
 
 import contextlib
-import functools
-import json
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +15,7 @@ from tpuctl.deployment.core.context import Context
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import CredentialsError, TpuctlError
 from tpuctl.plan import config_file, defaults, server_settings
-from tpuctl.plan.gather import look_up_models
+from tpuctl.plan.look_up import look_up_models, review_folder
 from tpuctl.plan.pins import Pins
 from tpuctl.plan.plan import Plan
 from tpuctl.plan.platform import Platform
@@ -26,7 +24,6 @@ from tpuctl.preflight import fit, flags, packing, project
 from tpuctl.preflight.check import Check, Started
 from tpuctl.preflight.fit import Fit, without_facts
 from tpuctl.preflight.model_access import hub_endpoint
-from tpuctl.preflight.model_facts import read_facts
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe import accelerators, sharing
 from tpuctl.recipe.accelerators import Accelerator
@@ -69,7 +66,10 @@ def flag_problems(typed: dict[str, Any], pins_of: Callable[[str], Pins]) -> list
 def check_offline(recipe: Recipe) -> tuple[Recipe, list[Check]]:
     """Check a recipe with no network. One that does not fit its TPU only gets a warning here."""
     recipe, found = settle_flags(recipe, None)
-    sums = [*check_fit(Resolved.of_recipe(recipe), Prices()), project.check_runtime(recipe.tpu)]
+    local = [server for server in recipe.serve if server.is_local]
+    resolved = Resolved.of_recipe(recipe)
+    sums = [check for server in local for check in review_folder(resolved, server, None)]
+    sums += [*check_fit(resolved, Prices()), project.check_runtime(recipe.tpu)]
     doubts = [check for check in sums if check.status != "pass" and check.made]
     return recipe, found + [check.softened("`up` refuses it") for check in doubts]
 
@@ -127,7 +127,16 @@ def _check_vllm(
     args = {**stated.args, **settings.args}
     backend = server_settings.backend_of(resolved)
     sizes_the_disk = DIALECTS[resolved.recipe.tpu.api].sizes_the_boot_disk
-    sums = Fit(stated, facts, shape, args, backend, resolved.recipe.env, sizes_the_disk)
+    sums = Fit(
+        stated,
+        facts,
+        shape,
+        args,
+        backend,
+        resolved.recipe.env,
+        sizes_the_disk,
+        resolved.recipe.tpu.boot_disk,
+    )
     return [*sums.checks(chip_hour), *settings.checks]
 
 
@@ -146,31 +155,6 @@ def check_way_in(recipe: Recipe) -> list[Check]:
 
         public_half(Path(ssh.key_file))
     return found
-
-
-def look_in_buckets(resolved: Resolved, provider: Callable[[], Provider]) -> list[Check]:
-    """Read the facts of gs:// models, with the user's own account, which may see less than the VM's."""
-    found = []
-    for server in (
-        server for server in resolved.recipe.serve if server.in_a_bucket and not resolved.facts_of(server)
-    ):
-        try:
-            survey = provider().survey()
-            read = functools.partial(_json_object, survey.read_object, server.model)
-            if (config := read("config.json")) is None:
-                found.append(
-                    Check("access", "fail", f"There is no {server.model}/config.json.", "Check serve.model.")
-                )
-            elif facts := read_facts(config, None, survey.folder_bytes(server.model), read):
-                resolved.facts[resolved.version_of(server)] = facts
-        except (TpuctlError, ValueError) as error:
-            found.append(Check.not_made("access", f"{server.model}. {error}", "The VM will try."))
-    return found
-
-
-def _json_object(read_object: Callable[[str], bytes | None], folder: str, name: str) -> Any:
-    data = read_object(f"{folder}/{name}")
-    return None if data is None else json.loads(data)
 
 
 def check_own_certificate(recipe: Recipe) -> list[Check]:

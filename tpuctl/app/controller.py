@@ -10,7 +10,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -18,7 +17,6 @@ from filelock import FileLock
 
 from tpuctl import masking
 from tpuctl.agent import google_cloud
-from tpuctl.agent.limits import deadline_in
 from tpuctl.agent.protocol import MARKER, Json
 from tpuctl.clock import Clock, rfc3339
 from tpuctl.cloud import gcloud_config
@@ -62,7 +60,7 @@ def run_loop(home: Home) -> None:
     with FileLock(home.loop_lock):
         context = _context(home, emit)
         replicas = Replicas(context, _target(home), home)
-        loop = Loop(context, home, replicas, Errands(context.clock), _own_deadline)
+        loop = Loop(context, home, replicas, Errands(context.clock), google_cloud.attributes)
         metrics.serve(home.proxy.folder / METRICS_SOCKET, metrics.Metrics(home, loop, replicas).page)
         loop.run()
 
@@ -128,10 +126,6 @@ def _from_metadata(read: Callable[[], str | None]) -> str:
         return cast(str, read())
     except google_cloud.Unreadable as error:
         raise CloudUnavailableError(f"The controller's metadata cannot be read: {error}.") from None
-
-
-def _own_deadline() -> datetime | None:
-    return deadline_in(google_cloud.attributes())
 
 
 def main(folder: str, role: str) -> None:

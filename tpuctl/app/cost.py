@@ -6,9 +6,9 @@ from datetime import date
 from typing import Any
 
 from tpuctl.app.app import App
-from tpuctl.deployment import spending
+from tpuctl.deployment.core import spending
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.spending import Charge
+from tpuctl.deployment.core.spending import Charge
 from tpuctl.deployment.status import status
 from tpuctl.errors import TpuctlError, UsageError
 from tpuctl.preflight.prices import Prices

@@ -11,7 +11,7 @@ from tpuctl.app.app import App
 from tpuctl.bench import saved
 from tpuctl.errors import RecipeError, TpuctlError, UsageError
 from tpuctl.plan import config_file, server_settings
-from tpuctl.plan.gather import look_up_models
+from tpuctl.plan.look_up import look_up_models
 from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight import memory
 from tpuctl.preflight.check import Check, refusal
@@ -48,7 +48,9 @@ def facts_of(app: App, recipe: Recipe, server: Server, asks_the_hub: bool) -> tu
     """Return the model's facts, and its commit if the Hub was asked, as it is for any unlisted one."""
     listed = listed_facts(server.model)
     resolved = Resolved.of_recipe(recipe.model_copy(update={"serve": [server]}))
-    access = look_up_models(resolved) if asks_the_hub or server.revision or not listed else []
+    access = (
+        look_up_models(resolved, buckets=app.buckets) if asks_the_hub or server.revision or not listed else []
+    )
     facts = resolved.facts.get(resolved.version_of(server)) or listed
     if not facts and (error := refusal(access, can_skip=False)):
         raise error

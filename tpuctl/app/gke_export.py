@@ -12,8 +12,9 @@ from tpuctl.gke.nodes import nodes_for
 from tpuctl.gke.pod import DRAIN_SECONDS, SHUTDOWN_FLAG
 from tpuctl.gke.workload import RAY_TOKEN, Workload
 from tpuctl.plan import defaults, host_plan, image_check, server_settings
-from tpuctl.plan.gather import look_up_models
+from tpuctl.plan.look_up import look_up_models
 from tpuctl.plan.resolved import Resolved, model_pin
+from tpuctl.preflight import lora
 from tpuctl.preflight.check import Check, refusal
 from tpuctl.preflight.known_models import is_known_to_be_gated
 from tpuctl.preflight.prices import Prices
@@ -59,7 +60,8 @@ def export(recipe: Recipe, record: Record | None, image: str | None, skip_checks
         defaults.image(in_an_image.install, resolved.pins),
         args=settings.args
         | ({SHUTDOWN_FLAG: DRAIN_SECONDS} if can_drain and SHUTDOWN_FLAG not in server.args else {}),
-        env=settings.env,
+        # Nothing guards a Service's routes.
+        env={name: value for name, value in settings.env.items() if name != lora.RUNTIME_SWITCH},
         commit=resolved.commit_of(server) or (server.revision if is_a_commit else None),
         weights_format=host_plan.weights_format(resolved, server),
         weights_bytes=facts.download_bytes if facts and server.from_hub else 0,

@@ -1,17 +1,28 @@
 """Listing and loading the models of a running deployment."""
 
+import contextlib
+import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from tpuctl.agent.protocol import TaskState
 from tpuctl.app import checks, planner, up
 from tpuctl.app.app import App
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts, Vm
-from tpuctl.deployment.serving import applied, clients, models
+from tpuctl.deployment.serving import adapters, applied, clients, models
 from tpuctl.errors import TpuctlError
-from tpuctl.plan import loaded_models
+from tpuctl.plan import loaded_adapters, loaded_models
+from tpuctl.plan.look_up import folder_of
+from tpuctl.plan.resolved import Resolved
+from tpuctl.preflight.adapters import holds_an_adapter
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import Server
+from tpuctl.recipe.values import as_local_source
 from tpuctl.state import transitions
 
 Described = list[dict[str, Any]]  # as `models list --json` gives them
@@ -48,10 +59,54 @@ def load(
         return _describe(deployment, hosts.head)
 
 
+def is_an_adapter(deployment: Deployment, source: str, revision: str | None) -> bool:
+    """Whether a Hub id or a folder holds only an adapter. What cannot be read is taken for a model."""
+    record = deployment.record
+    if not record.has_recipe or source in [one.served_name for one in record.unloaded_servers]:
+        return False
+    with contextlib.suppress(TpuctlError, ValidationError):
+        entry = Server.model_validate({"model": source, "revision": revision})
+        resolved = Resolved.of_recipe(record.effective)
+        folder = folder_of(resolved, entry, None if record.sandbox else deployment.provider.buckets)
+        return bool(folder and holds_an_adapter(folder))
+    return False
+
+
+def load_adapter(
+    app: App, deployment: Deployment, source: str, name: str | None, of: str | None, skip_checks: bool
+) -> Described:
+    """Serve one more adapter, on the model called `of` or else on the only one."""
+    name = name or posixpath.basename(as_local_source(source, Path.cwd()).partition("@")[0].rstrip("/"))
+    with models.changing(deployment) as hosts:
+        record = deployment.record
+        base = loaded_adapters.base_for(record, of)
+        requested = loaded_adapters.with_adapter(record, base, name, source)
+        loaded_adapters.require_it_can_change(record, base, name, source)
+        plan = planner.plan(
+            app, requested, planner.Situation.of_running(record, skip_checks, base.served_name)
+        ).plan
+        loaded_adapters.require_room(plan, base, name)
+        adapters.load(deployment, hosts, plan, name)
+        up.ensure_guardian(deployment, plan)
+        return _describe(deployment, hosts.head)
+
+
 def unload(deployment: Deployment, model: str, patience: float) -> Described:
     with models.changing(deployment) as hosts:
-        models.unload(deployment, hosts, clients.served(deployment, model).name, patience)
+        if model in deployment.record.adapter_bases:
+            _unload_adapter(deployment, hosts, model)
+        else:
+            models.unload(deployment, hosts, clients.served(deployment, model).name, patience)
         return _describe(deployment, hosts.head)
+
+
+def _unload_adapter(deployment: Deployment, hosts: Hosts, name: str) -> None:
+    record = deployment.record
+    base = clients.entry_of(deployment, name)
+    loaded_adapters.require_it_can_change(record, base, name, "")
+    plan = Resolved.of_record(record, loaded_adapters.without_adapter(record.effective, name)).plan
+    plan = replace(plan, requested=loaded_adapters.without_adapter(record.requested, name))
+    adapters.unload(deployment, hosts, plan, base, name)
 
 
 def _with_one_more(deployment: Deployment, model: str, changes: Sequence[str]) -> Recipe:
@@ -71,7 +126,7 @@ def _describe(deployment: Deployment, head: Vm) -> Described:
     report = head.agent.status()
     record = deployment.record
     tasks = {server.name: report["servers"].get(server.task, {}) for server in record.servers}
-    described = []
+    described: Described = []
     for server in record.requested.serve:
         name = server.served_name
         chip_ids = [0] if server.kind.shares_a_process else None
@@ -86,8 +141,13 @@ def _describe(deployment: Deployment, head: Vm) -> Described:
                 "chips": server.chips,
                 "chip_ids": chip_ids,
                 "loaded": name in record.loaded,
+                "adapter_of": None,
             }
         )
+        base = described[-1]
+        for adapter in server.adapter_entries:
+            own = {"name": adapter.served_name, "model": adapter.model, "adapter_of": name}
+            described.append({**base, **own, "loaded": adapter.served_name in record.loaded})
     return described
 
 

@@ -1,11 +1,10 @@
 """The one planner: from a loaded recipe to a frozen `Plan`, with all that can be checked beforehand."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tpuctl.app import checks
+from tpuctl.app import checks, uploading
 from tpuctl.app.app import App
 from tpuctl.cloud.provider import Provider, Target
 from tpuctl.deployment.core.deployment import Deployment, ReadOnlyDeployment
@@ -13,14 +12,17 @@ from tpuctl.deployment.serving import applied
 from tpuctl.deployment.tpu import borrowing
 from tpuctl.errors import RecipeError, UsageError
 from tpuctl.events import step
-from tpuctl.plan import image_check, loaded_models
-from tpuctl.plan.gather import gather, look_up_models
+from tpuctl.plan import image_check, loaded_adapters, loaded_models, own_folders
+from tpuctl.plan.gather import gather
 from tpuctl.plan.image_check import no_checks
+from tpuctl.plan.look_up import look_up_models
 from tpuctl.plan.placement import no_project, place
 from tpuctl.plan.plan import Plan
 from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight import prices, project
 from tpuctl.preflight.check import Check, refusal
+from tpuctl.preflight.model_access import hub_endpoint
+from tpuctl.preflight.model_traits import EMBED
 from tpuctl.preflight.prices import Prices
 from tpuctl.recipe.loader import Overrides, reload, warnings_for
 from tpuctl.recipe.models import Recipe
@@ -40,6 +42,7 @@ class Situation:
     is_from_record: bool = False  # the recipe is the deployment's own with changes, and not a file
     restarts: bool = False  # every server
     wants_other_tpus: bool = False  # of a service, whose replicas can change their type and place
+    keeps_folders: bool = False  # local folders stay as they were sent, whatever they hold now
     new_model: str | None = None  # the served name of a model that is loaded beside the others
 
     @classmethod
@@ -83,7 +86,8 @@ def plan(app: App, requested: Recipe, situation: Situation) -> Checked:
         raise error
     if not (app.platform.is_free or (situation.has_tpu and not requested.service) or requested.tpu.existing):
         app.say(prices.describe(checked.cost).message)
-    return checked
+    only_new = bool(situation.new_model or situation.keeps_folders)
+    return replace(checked, plan=uploading.with_folders(app, checked.plan, checked.target, only_new))
 
 
 def plan_from_record(deployment: Deployment) -> Plan:
@@ -114,14 +118,19 @@ def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked
     _require_the_same_kind(requested, existing)
     if existing and existing.service and existing.has_recipe and requested.tpu != existing.requested.tpu:
         situation = replace(situation, wants_other_tpus=True)
-    in_the_file = [] if situation.is_from_record else [server.served_name for server in requested.serve]
+    stated = [] if situation.is_from_record else requested.serve
+    in_the_file = [name for server in stated for name in (server.served_name, *server.adapters)]
     requested, results = _complete(requested, situation)
     placed = place(requested, existing, app.platform)
     target = existing.target if existing else app.wiring.new_target(str(placed.tpu.project), app.sandbox)
     cloud = functools.partial(app.context.cloud, target)
     if placed.tpu.existing:
         requested, placed = _with_the_borrowed_tpu(cloud(), requested, placed)
-    draft = replace(_draft(app, requested, placed, situation), in_the_file=in_the_file)
+    real = Resolved(replace(Plan.of(requested, placed, existing), in_the_file=in_the_file))
+    if not app.platform.has_real_hosts:
+        real, looked_up = _look_up_for_the_sandbox(real, situation)
+        results += looked_up
+    draft = replace(_draft(app, requested, real, situation), in_the_file=in_the_file)
     price_list = Prices(app.context.prices_file)
     with step(app.emit, "checks", "Checks") as line:
         project_checks = _start_project_checks(app, target, placed, situation)
@@ -131,11 +140,12 @@ def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked
             has_tpu=situation.has_tpu,
             vm_has_what_was_sent=situation.vm_has_what_was_sent,
             with_files=not situation.new_model,
+            buckets=(lambda: cloud().buckets()) if situation.has_project else None,
         )
         if app.platform.has_real_hosts:
-            plan, real, more = _check_on_google(gathered, access, cloud, price_list, situation)
+            plan, real_plan, more = _check_on_google(gathered, access, price_list, situation)
         else:
-            plan, real, more = _check_in_sandbox(gathered, access, placed, price_list, situation)
+            plan, real_plan, more = _check_in_sandbox(gathered, access, real, price_list, situation)
         results += [
             *more,
             *checks.check_own_certificate(placed),
@@ -144,13 +154,14 @@ def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked
         ]
         zones_checked = situation.has_tpu or any(c.name == "zone" and c.status != "warning" for c in results)
         results += [Check("recipe", "warning", text) for text in warnings_for(placed, zones_checked)]
-        results = _soften_allowed_failures(results, requested, situation)
+        results = _soften_allowed_failures(results, requested, situation, own_folders.have_changed(real))
+        results += prices.check_budget(placed, price_list)  # which nothing softens
         if not situation.has_project:
             results.append(Check.failed("project", no_project()))
         line.changed = not (existing and situation.has_tpu and existing.requested_json == requested.to_json())
         line.failed = any(check.status == "fail" for check in results)
         line.outcome = f"{sum(check.status == 'pass' for check in results)} of {len(results)} passed"
-    return Checked(plan, real, target, results, price_list.estimate(placed))
+    return Checked(plan, real_plan, target, results, price_list.estimate(placed))
 
 
 def find_existing(app: App, name: str) -> Deployment | None:
@@ -186,6 +197,7 @@ def _complete(requested: Recipe, situation: Situation) -> tuple[Recipe, list[Che
     left_out: list[str] = []
     if situation.existing and not situation.is_from_record:
         requested, left_out = loaded_models.merge(requested, situation.existing)
+        requested = loaded_adapters.merge(requested, situation.existing)
     why = "stays unloaded: a loaded model has its chips."
     unloaded = [Check("models", "warning", f"{name} {why}") for name in left_out]
     requested, reviewed = checks.settle_flags(requested, situation.existing, situation.new_model)
@@ -201,15 +213,16 @@ def _with_the_borrowed_tpu(cloud: Provider, requested: Recipe, recipe: Recipe) -
     return requested.model_copy(update={"tpu": tpu}), recipe
 
 
-def _draft(app: App, requested: Recipe, recipe: Recipe, situation: Situation) -> Plan:
+def _draft(app: App, requested: Recipe, real: Resolved, situation: Situation) -> Plan:
     platform = app.platform
-    effective, notice = platform.adapt(recipe, situation.existing, situation.run_setup)
+    embedders = [one.served_name for one in real.recipe.serve if real.task_of(one) == EMBED]
+    effective, notice = platform.adapt(real.recipe, situation.existing, situation.run_setup, embedders)
     if notice and not situation.is_from_record:
         app.say(notice)
     return replace(
         Plan.of(requested, effective, situation.existing),
         ray_port=platform.ray_port(situation.existing),
-        starts_anew=not situation.has_tpu or situation.restarts or bool(recipe.service),
+        starts_anew=not situation.has_tpu or situation.restarts or bool(requested.service),
         checks_flags=platform.has_real_hosts and not (situation.skip_checks or situation.new_model),
         run_setup=situation.run_setup,
     )
@@ -226,39 +239,45 @@ def _start_project_checks(app: App, target: Target, recipe: Recipe, situation: S
 
 
 def _check_on_google(
-    plan: Plan, access: list[Check], cloud: Callable[[], Provider], price_list: Prices, situation: Situation
+    plan: Plan, access: list[Check], price_list: Prices, situation: Situation
 ) -> tuple[Plan, Plan, list[Check]]:
     """Check the models, the way in and the image. Return the plan to run, the real plan and the checks."""
     resolved = Resolved(plan)
     image_checks = no_checks if situation.skip_checks else image_check.start(resolved, situation.has_tpu)
-    results = [*access, *checks.check_way_in(plan.effective), *checks.look_in_buckets(resolved, cloud)]
+    results = [*access, *checks.check_way_in(plan.effective)]
     results += [*checks.check_fit(resolved, price_list, situation.new_model), *image_checks()]
     return resolved.freeze(), resolved.freeze(), results
 
 
+def _look_up_for_the_sandbox(real: Resolved, situation: Situation) -> tuple[Resolved, list[Check]]:
+    """Look up the recipe's own models, for which the sandbox then chooses stand-ins."""
+    if not situation.run_setup:  # only then does the sandbox obey env.HF_ENDPOINT
+        real = Resolved(replace(real.plan, hub=hub_endpoint()))
+    found = look_up_models(real, situation.has_tpu)
+    return real, [
+        one.softened("the sandbox does not need it") if one.name == "access" else one for one in found
+    ]
+
+
 def _check_in_sandbox(
-    plan: Plan, access: list[Check], placed: Recipe, price_list: Prices, situation: Situation
+    plan: Plan, access: list[Check], real: Resolved, price_list: Prices, situation: Situation
 ) -> tuple[Plan, Plan, list[Check]]:
     """Like `_check_on_google`. It checks the recipe's own models, so that a rehearsal refuses the same."""
-    # On the stand-in's Hub, since the sandbox does not obey env.HF_ENDPOINT.
-    real = Resolved(replace(Plan.of(plan.requested, placed, situation.existing), hub=plan.hub))
     results = [check for check in access if check.status != "pass"]
-    results += [
-        one.softened("the sandbox does not need it") for one in look_up_models(real, situation.has_tpu)
-    ]
     plan = replace(plan, pins={**real.pins.used, **plan.pins}, facts={**real.facts, **plan.facts})
     results += checks.check_fit(real, price_list, situation.new_model)
     return plan, real.freeze(), results
 
 
-def _soften_allowed_failures(results: list[Check], requested: Recipe, situation: Situation) -> list[Check]:
+def _soften_allowed_failures(
+    results: list[Check], requested: Recipe, situation: Situation, has_new_files: bool
+) -> list[Check]:
     """Turn failures into warnings under --skip-checks, or if this TPU has the same `serve` and `install`."""
     before = situation.existing.requested_json if situation.existing and situation.has_tpu else {}
     if situation.skip_checks:
         return [check.softened("--skip-checks") for check in results]
-    if (
-        all(before.get(part) == requested.to_json()[part] for part in ("serve", "install"))
-        and not situation.wants_other_tpus
-    ):
+    is_the_same = all(before.get(part) == requested.to_json()[part] for part in ("serve", "install"))
+    # The same path may hold other files now.
+    if is_the_same and not (situation.wants_other_tpus or has_new_files):
         return [check.softened("it was accepted for this TPU before") for check in results]
     return results

@@ -5,7 +5,7 @@ import posixpath
 import uuid
 from typing import Any
 
-from tpuctl.agent.layout import MODELS, bucket_folder, weights_folder
+from tpuctl.agent.layout import MODELS, bucket_folder, sent_folder, weights_folder
 from tpuctl.app import planner
 from tpuctl.app.app import App
 from tpuctl.app.planner import Checked, Situation
@@ -14,8 +14,9 @@ from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.endpoints import base_url
 from tpuctl.deployment import converge, registration, replacement
 from tpuctl.deployment.core import labels
+from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.serving.firewall import rule_for_replicas
-from tpuctl.deployment.tpu import acquire, request
+from tpuctl.deployment.tpu import acquire, budget, request
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import TpuctlError
 from tpuctl.plan import host_plan, server_settings
@@ -29,6 +30,7 @@ from tpuctl.recipe.diff import changes
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args
 from tpuctl.service import controller_vm
 from tpuctl.service.placing import Place
 from tpuctl.service.replicas import replica_recipe
@@ -66,10 +68,7 @@ def preview(app: App, requested: Recipe, skip_checks: bool) -> tuple[dict[str, A
         "checks": [check.to_json() for check in checks],
         "cost": checked.cost,
         "requests": [] if has_tpu or requested.tpu.existing else _requests(app, checked, situation),
-        "commands": [
-            engine_of(server).command(server, _weights_path(resolved, server), added.args)
-            for server, added in settings
-        ],
+        "commands": [_command(resolved, server, added.args) for server, added in settings],
         "environments": [added.env for _, added in settings],
         "sandbox": app.sandbox,
     }
@@ -78,6 +77,7 @@ def preview(app: App, requested: Recipe, skip_checks: bool) -> tuple[dict[str, A
 
 def _check_changes(app: App, existing: Record, plan: Plan) -> Check:
     try:
+        budget.require_some_left(app.context, existing, plan.effective, is_a_change=True)
         if existing.service:
             controller_vm.require_it_can_change(existing, plan.effective, app.context.clock.now())
         else:
@@ -103,17 +103,23 @@ def _requests(app: App, checked: Checked, situation: Situation) -> list[dict[str
     recipe = checked.real.effective
     endpoint = app.wiring.endpoint_of(checked.target)
     if not recipe.service:
-        return _creates(draft, recipe, endpoint)
+        return _creates(app.context, draft, recipe, endpoint)
     parent = ReplicaOf(
         id=draft.id, name=draft.name, revision=1, fingerprint=Revision.of(checked.real).fingerprint
     )
     first = Place(recipe.tpu.zones[0], recipe.tpu.capacity[0])
     one = replica_recipe(recipe, f"{draft.name[:33].rstrip('-')}-{_ID[:6]}", first, recipe.service.lease)
     replica = draft.model_copy(
-        update={"name": one.name, "service": None, "replica_of": parent, "resources": []}
+        update={
+            "name": one.name,
+            "effective_json": one.to_json(),
+            "service": None,
+            "replica_of": parent,
+            "resources": [],
+        }
     )
-    controller = _creates(draft, controller_vm.recipe_for(draft, recipe), endpoint)[0]
-    by_the_controller = {**_creates(replica, one, endpoint)[0], "by": "controller"}
+    controller = _creates(app.context, draft, controller_vm.recipe_for(draft, recipe), endpoint)[0]
+    by_the_controller = {**_creates(app.context, replica, one, endpoint)[0], "by": "controller"}
     return [controller, *_service_parts(draft, recipe, endpoint), by_the_controller]
 
 
@@ -133,7 +139,7 @@ def _service_parts(draft: Record, recipe: Recipe, endpoint: str) -> list[dict[st
     ]
 
 
-def _creates(draft: Record, recipe: Recipe, endpoint: str) -> list[dict[str, Any]]:
+def _creates(context: Context, draft: Record, recipe: Recipe, endpoint: str) -> list[dict[str, Any]]:
     rounds = acquire.rounds(recipe)
     found = []
     for number, choices in enumerate(rounds, start=1):
@@ -142,10 +148,16 @@ def _creates(draft: Record, recipe: Recipe, endpoint: str) -> list[dict[str, Any
         ):
             attempt.request_id = str(uuid.UUID(int=0))
             draft.resources.append(attempt)
-            wanted = request.tpu_request(draft, attempt, recipe, _PUBLIC_KEY)
+            wanted = request.tpu_request(context, draft, attempt, recipe, _PUBLIC_KEY)
             api = base_url(attempt.api, endpoint, draft.sandbox)
             found.append({**DIALECTS[attempt.api].create_call(api, draft.project, wanted), "round": number})
     return found
+
+
+def _command(resolved: Resolved, server: Server, added: Args) -> list[str]:
+    adapters = {one.served_name: _weights_path(resolved, one) for one in server.adapter_entries}
+    args = added | host_plan.lora_modules(adapters)
+    return engine_of(server).command(server, _weights_path(resolved, server), args)
 
 
 def _weights_path(resolved: Resolved, server: Server) -> str:
@@ -153,7 +165,9 @@ def _weights_path(resolved: Resolved, server: Server) -> str:
         return server.model
     commit = resolved.commit_of(server) or "COMMIT"
     parent = (server.download_dir or MODELS).removeprefix("~/")
-    if server.in_a_bucket:
+    if server.is_local:
+        name = sent_folder(host_plan.sent_name(server), "CHECKSUM")
+    elif server.in_a_bucket:
         name = bucket_folder(server.model)
     else:
         name = weights_folder(server.model, commit, host_plan.weights_format(resolved, server))

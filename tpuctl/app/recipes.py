@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tpuctl import paths
@@ -11,6 +12,7 @@ from tpuctl.preflight.check import refusal
 from tpuctl.recipe import loader
 from tpuctl.recipe.loader import Overrides, warnings_for
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.values import LOCAL
 from tpuctl.state.record import Record
 from tpuctl.state.store import Store
 
@@ -19,6 +21,12 @@ def load(reference: str, overrides: Overrides, skip_checks: bool) -> Recipe:
     """Load a recipe by its path, or a shipped one by its name."""
     review = None if skip_checks else functools.partial(flag_problems, pins_of=_pins_of)
     return loader.load(reference, overrides, paths.defaults_file(), review, _stored_recipe_of)
+
+
+def source_of(argument: str) -> str:
+    """Return a command's MODEL as a recipe has it. The shell has made ~/x absolute, as a VM's path is."""
+    is_a_model_here = any(Path(argument).glob("*config.json")) or any(Path(argument).glob("checkpoint-*"))
+    return LOCAL + argument if argument.startswith("/") and is_a_model_here else argument
 
 
 def deployment_meant_by(reference: str, store: Store) -> Record | None:

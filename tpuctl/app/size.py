@@ -61,7 +61,7 @@ def load(reference: str, overrides: Overrides) -> Recipe:
         recipe = recipes.load(reference, overrides, skip_checks=False)
     else:
         model = loader.from_flags(
-            {"MODEL": ("serve.model", reference), "": ("tpu.type", "v6e-1")}, Overrides()
+            {"MODEL": ("serve.model", recipes.source_of(reference)), "": ("tpu.type", "v6e-1")}, Overrides()
         )
         server = model.serve[0]
         fields = {

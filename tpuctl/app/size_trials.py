@@ -138,7 +138,7 @@ class LeasedTpus:
         ends = [
             one.end.at
             for one in record.resources
-            if one.end and one.end.kind in ("lifetime", "idle", "claim")
+            if one.end and one.end.kind in ("lifetime", "idle", "claim", "budget")
         ]
         seconds = (now - min(starts, default=lease.requested_at)).total_seconds()
         if ends and starts:

@@ -16,6 +16,7 @@ from tpuctl.app.benchmark import Benchmark, require_measurable
 from tpuctl.bench.measure import require_room
 from tpuctl.bench.prompt_file import read_prompts
 from tpuctl.bench.result import Result
+from tpuctl.client import features
 from tpuctl.client.endpoint import Http
 from tpuctl.client.probes import NAMES, NotOffered, Probes
 from tpuctl.client.request_form import Prompt
@@ -34,6 +35,7 @@ from tpuctl.errors import (
     as_error,
 )
 from tpuctl.events import step
+from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight.memory import context_length
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
@@ -97,14 +99,13 @@ class Smoke:
             )
         if benches:
             require_measurable(recipe.serve[0], on_the_vm=not recipe.service)
-        names = [
-            "Up",
-            *(self._title(name, server) for server in recipe.serve for name in NAMES),
+        self._last_cases = [
             *(["Bench"] if benches else []),
             *(["Command"] if options.command else []),
             "Down",
         ]
-        self.cases = {name: Case(name) for name in names}
+        self.cases: dict[str, Case] = {}
+        self._list_cases(Resolved.of_recipe(recipe))
         self._deployment: Deployment | None = None
         self._prompts: list[Prompt] = []
         self._lease = contextlib.ExitStack()
@@ -125,6 +126,15 @@ class Smoke:
         except TpuctlError as teardown:  # what may be billing matters most
             error = teardown
         return error
+
+    def _list_cases(self, resolved: Resolved) -> None:
+        """List the cases in order. What a model takes besides text is known only once it is planned."""
+        checks = [
+            self._title(name, server)
+            for server in resolved.recipe.serve
+            for name in (*NAMES, *features.names(server, resolved.facts_of(server)))
+        ]
+        self.cases = {name: self.cases.get(name) or Case(name) for name in ("Up", *checks, *self._last_cases)}
 
     def _title(self, check: str, server: Server) -> str:
         return f"{check} of {server.served_name}" if len(self._recipe.serve) > 1 else check
@@ -151,6 +161,7 @@ class Smoke:
         if self._options.command:
             clients.require_program(self._options.command)
         checked = lease.plan(self._app, recipe, self._options.skip_checks)
+        self._list_cases(Resolved(checked.real))
         if "Bench" in self.cases:
             running = checked.plan.effective
             self._prompts = read_prompts(running.bench)
@@ -169,14 +180,14 @@ class Smoke:
         for server in self._recipe.serve:
             http = Http(str(self._url), clients.api_key(deployment))
             runs = clients.entry_of(deployment, server.served_name)
-            for check, probe in (
-                Probes(http, runs, bool(deployment.record.gateway_port or deployment.record.service))
-                .all()
-                .items()
-            ):
+            record = deployment.record
+            probes = Probes(http, runs, bool(record.gateway_port or record.service)).all()
+            probes |= features.Features(http, runs, is_a_stand_in=record.sandbox).all()
+            for check, probe in probes.items():
                 name = self._title(check, server)
                 try:
-                    self._case(name, functools.partial(self._shown, name, probe))
+                    if name in self.cases:
+                        self._case(name, functools.partial(self._shown, name, probe))
                 except (CheckFailedError, ServerError) as error:
                     failures.append(f"{name}: {error.message}")
         for name, work in (("Bench", self._bench), ("Command", self._user_command)):

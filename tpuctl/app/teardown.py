@@ -95,8 +95,9 @@ def save_and_delete(app: App, selection: Selection, wait: bool, agree: down.Agre
         saved = export.mark_and_save(selection.deployments, "`down` was run on this machine.")
     delete = functools.partial(down.down, wait=wait, agree=agree)
     delete_each(app, selection.deployments, delete, selection.read_errors)
-    for folder in saved.values():
-        app.say(f"Its locked recipe, and any logs that could be read, are in {folder}")
+    names = {one.record.id: one.record.name for one in selection.deployments}
+    for key, folder in saved.items():
+        app.say(f"The locked recipe of {names[key]}, and any logs that could be read, are in {folder}")
     return saved
 
 

@@ -113,8 +113,17 @@ def start(deployment: Deployment, plan: Plan, options: Options) -> list[Phase]:
     return phases
 
 
-def restart(app: App, deployment: Deployment, sets: Sequence[str], skip_checks: bool) -> list[Phase]:
-    """Start the servers anew on the same TPU, with these changes to the recipe that it runs."""
+def restart(
+    app: App, deployment: Deployment, sets: Sequence[str], skip_checks: bool, drain: float | None = None
+) -> list[Phase]:
+    """Start the servers anew on the same TPU, with these changes to the recipe that it runs.
+
+    `drain` is how many seconds their requests may still take.
+    """
+    if drain is not None and deployment.record.service:
+        raise UsageError(
+            "A service drains each replica by itself, while the others serve.", "Leave out --drain."
+        )
     with deployment.exclusive():
         _follow_and_pull(deployment, is_from_record=True)
         requested = reload(deployment.record.requested_json, Overrides(sets))
@@ -124,6 +133,7 @@ def restart(app: App, deployment: Deployment, sets: Sequence[str], skip_checks: 
                 f"For a second one: tpuctl up {deployment.record.id} --name {requested.name}",
             )
         plan = planner.plan(app, requested, Situation.of_running(deployment.record, skip_checks)).plan
+        plan = plan if drain is None else replace(plan, drain_seconds=drain)
         deployment.apply(transitions.set_made_for_a_job, False)
         phases = (rollout.restart if deployment.record.service else converge.restart)(deployment, plan)
     ensure_guardian(deployment, plan)

@@ -44,10 +44,11 @@ def chat(
     if message is not None and not message.strip():
         raise UsageError("The message is empty.", "Give one with -m TEXT.")
     url = tunnel.ensure(deployment).url
-    model = clients.entry_of(deployment, chosen).served_name
+    server = clients.entry_of(deployment, chosen)
+    model = chosen or server.served_name
     record = deployment.record
     if record.sandbox:
-        session.say(f"{record.effective.serve[0].model} answers, on this machine's CPU.")
+        session.say(f"{server.model} answers, on this machine's CPU.")
     sampling = {"max_tokens": max_tokens, "temperature": temperature}
     conversation = Conversation(url, clients.api_key(deployment), model, system, sampling)
     try:

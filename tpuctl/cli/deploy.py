@@ -93,12 +93,23 @@ def restart(
     name: options.Name = None,
     sets: options.Sets = None,
     skip_checks: options.SkipChecks = False,
+    drain: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="How long requests under way may take. Default: 2m. 0 cuts them."
+        ),
+    ] = None,
 ) -> None:
     """Start the server anew on the same TPU, or replace a service's replicas, with any --set changes."""
     from tpuctl.app import up as use_case
+    from tpuctl.recipe.values import parse_patience
 
+    try:
+        seconds = None if drain is None else parse_patience(drain)
+    except ValueError as error:
+        raise UsageError(f"--drain: {error}.") from None
     deployment = session.deployment(name)
-    _show_ready(session, deployment, use_case.restart(session, deployment, sets or [], skip_checks))
+    _show_ready(session, deployment, use_case.restart(session, deployment, sets or [], skip_checks, seconds))
 
 
 @with_session
@@ -131,22 +142,29 @@ def _ask_whether_to_delete(session: Session, deployment: "Deployment", error: Tp
 
 
 def _show_ready(session: Session, deployment: "Deployment", phases: list["Phase"]) -> None:
+    from tpuctl.deployment.serving import clients
     from tpuctl.deployment.status import status
     from tpuctl.deployment.summary import summarise
 
     record = deployment.record
     summary = status(deployment) if record.service else summarise(deployment)
-    next_command = "ssh"
+    advice = f"Try: tpuctl ssh {record.id}"
     if record.servers:
         summary.healthy = summary.healthy if record.service else True
-        next_command = "chat" if summary.url else "tunnel"
+        advice = f"Try: tpuctl {'chat' if summary.url else 'tunnel'} {record.id}"
+        if summary.url and (route := clients.pooling_route(record)):
+            advice = f"It generates no text. POST to {summary.url.removesuffix('/v1')}{route}"
     if phases:
         session.say(phase_times(phases))
-    session.say(f"{record.name} is ready. Try: tpuctl {next_command} {record.id}")
+    session.say(f"{record.name} is ready. {advice}")
     if record.borrowed_tpu:
         session.say(f"`tpuctl down {record.id} --force` takes tpuctl off the TPU, and never deletes it.")
     elif record.enforced_by == "none":
-        unlimited = "No limit holds" if record.deadline or record.idle_limit else "It has no time limit"
+        unlimited = (
+            "No limit holds"
+            if record.deadline or record.idle_limit or record.budget
+            else "It has no time limit"
+        )
         session.say(f"{unlimited}, so it is deleted only by: tpuctl down {record.id} --force")
     document = {**summary.to_json(), "phases": [phase.model_dump(mode="json") for phase in phases]}
     _show_result(session, deployment, document, summary.url)

@@ -12,7 +12,9 @@ from tpuctl.cli.session import Session, with_session
 @with_session
 def init(
     session: Session,
-    model: Annotated[str, typer.Argument(help="A Hub id or URL.")] = "Qwen/Qwen2-7B-Instruct",
+    model: Annotated[
+        str, typer.Argument(help="A Hub id or URL, a folder such as ./my-finetune, or a gs:// folder.")
+    ] = "Qwen/Qwen2-7B-Instruct",
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="The file to write, or - for stdout. Default: NAME.yaml."),
@@ -33,7 +35,8 @@ def init(
     from tpuctl.app import first_recipe
 
     session.nothing_bills_yet = True
-    first = first_recipe.write(model, name, context, tpu_type, zone)
+    folder = output.absolute().parent if output else Path.cwd()
+    first = first_recipe.write(session, model, folder, name, context, tpu_type, zone)
     for warning in first.warnings:
         session.warn(warning)
     path = None if str(output) == "-" else output or Path(f"{first.recipe.name}.yaml")

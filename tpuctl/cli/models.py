@@ -12,7 +12,7 @@ from tpuctl.errors import UsageError
 if TYPE_CHECKING:
     from tpuctl.deployment.core.deployment import Deployment
 
-app = typer.Typer(help="List, load and unload the models of a running deployment.")
+app = typer.Typer(help="List, load and unload the models and adapters of a running deployment.")
 Words = Annotated[
     list[str],
     typer.Argument(metavar="[NAME] MODEL", help="The deployment, if there are several, and the model."),
@@ -46,11 +46,24 @@ def load(
         ),
     ] = None,
     skip_checks: options.SkipChecks = False,
+    adapter_of: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="It is a LoRA adapter for the model of this name.")
+    ] = None,
 ) -> None:
-    """Serve one more model: a Hub id, a path on the VM, or the name of one that was unloaded."""
+    """Serve one more model or LoRA adapter, written as in a recipe, or a model that was unloaded."""
     from tpuctl.app import models
 
     deployment, model = _choose(session, words)
+    if adapter_of or models.is_an_adapter(deployment, model, revision):
+        if chips or sets:
+            raise UsageError("An adapter has its model's chips and flags.", "Leave out --chips and --set.")
+        source = f"{model}@{revision}" if revision else model
+        _show(
+            session,
+            deployment,
+            models.load_adapter(session, deployment, source, served_as, adapter_of, skip_checks),
+        )
+        return
     flags = {"name": served_as, "chips": chips, "revision": revision}
     changes = [f"{key}={value}" for key, value in flags.items() if value is not None]
     changes += [assignment.removeprefix("serve.") for assignment in sets or []]
@@ -64,7 +77,7 @@ def unload(
     words: Words,
     timeout: Annotated[str, typer.Option(help="How long its running requests may take.")] = "10m",
 ) -> None:
-    """Take no more requests for a model, let those that are running end, and free its chips."""
+    """Take no more requests for a model or an adapter, and let those that are running end."""
     from tpuctl.app import models
     from tpuctl.recipe.values import parse_duration
 
@@ -96,7 +109,9 @@ def _show(session: Session, deployment: "Deployment", found: list[dict[str, Any]
     for one in found:
         chips = ",".join(map(str, one["chip_ids"] or ["all"]))
         source = "models load" if one["loaded"] else "recipe"
-        rows.append([one["name"], one["state"], chips, one["engine"], source])
+        rows.append(
+            [one["name"], one["state"], chips, "adapter" if one["adapter_of"] else one["engine"], source]
+        )
     document = {**record.identity(), "url": summarise(deployment).url}
     text = table([["MODEL", "STATE", "CHIPS", "ENGINE", "FROM"], *rows]) if rows else "No model is loaded."
     session.result({**document, "models": found}, text)

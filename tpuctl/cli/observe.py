@@ -9,7 +9,7 @@ from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
 from tpuctl.cli.status_text import age, service_tables, status_rows
 from tpuctl.display import output
-from tpuctl.display.text import quoted, table
+from tpuctl.display.text import folded_table, quoted, table
 from tpuctl.errors import as_error
 
 
@@ -69,7 +69,7 @@ def list_deployments(
         session.say("There are no deployments.")
     document = {"deployments": [summary.to_json() for summary in summaries], "unreachable": unreachable}
     heading = ["NAME", "ID", "STATE", "TPU", "ZONE", "PROJECT", "AGE", "URL"]
-    session.result(document, table([heading, *rows]) if rows else None)
+    session.result(document, folded_table([heading, *rows], at=4) if rows else None)
 
 
 def _replicas_in_words(replicas: list[dict[str, Any]]) -> str:

@@ -107,6 +107,9 @@ def _limits(summary: "Summary", idle: int | None, now: datetime) -> str | None:
     if summary.expires_at:
         left = (datetime.fromisoformat(summary.expires_at) - now).total_seconds()
         parts.append(f"{span(max(left, 0))} left, until {summary.expires_at}")
+    if budget := summary.budget:
+        until = f", spent at about {budget['ends_at']}" if budget["ends_at"] else ""
+        parts.append(f"a budget of ${budget['dollars']:,.2f}{until}")
     if idle:
         so_far = "in use" if summary.idle_seconds is None else f"{span(summary.idle_seconds)} so far"
         parts.append(f"{span(idle)} idle ({so_far})")

@@ -20,7 +20,9 @@ _KEY = "Dollars an hour for the whole TPU, at list prices. - is unknown."
 @with_session
 def list_types(
     session: Session,
-    name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="Show this one zone by zone.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[TYPE]", help="Show this one zone by zone, or only a generation.")
+    ] = None,
 ) -> None:
     """List the TPU types, with their HBM, zones and dated prices."""
     from tpuctl.preflight.prices import Prices
@@ -28,9 +30,17 @@ def list_types(
 
     session.nothing_bills_yet = True
     shapes = sorted(
-        [accelerators.Accelerator("v4", 8), *accelerators.for_serving()],
+        [
+            accelerators.Accelerator("v4", 8),
+            accelerators.Accelerator("tpu7x", 2),
+            *accelerators.for_serving(),
+        ],
         key=lambda one: (one.generation == "tpu7x", one.generation, one.size),
     )
+    generation = {"v5e": "v5litepod"}.get(str(name).lower(), str(name).lower())
+    if of_it := [shape for shape in shapes if shape.generation == generation]:
+        shapes = of_it
+        name = None
     if name:
         try:
             shape = accelerators.lookup(accelerators.normalise_type(name))

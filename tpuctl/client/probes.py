@@ -34,7 +34,7 @@ class Probes:
 
     def all(self) -> dict[str, Callable[[], str]]:
         """Return the checks by name. Each returns a few words on what it found."""
-        checks = (self._health, self._models, self._completion, self._chat, self._streaming)
+        checks = (self._health, self._models, self.completion, self._chat, self._streaming)
         return dict(zip(NAMES, checks, strict=True))
 
     def _health(self) -> str:
@@ -50,12 +50,12 @@ class Probes:
             raise CheckFailedError(f"/v1/models lists {list(listed)}, and not {self._model}.")
         return self._model
 
-    def _completion(self) -> str:
+    def completion(self) -> str:
         if COMPLETIONS not in self._engine.routes:
             raise NotOffered(f"{self._server.engine} has no {COMPLETIONS}")
         if self._pooling:
             return self._pooling
-        return _quote(_read(self._text("/v1/completions", self._prompt), "text").text)
+        return quote(read_answer(self._text("/v1/completions", self._prompt), "text").text)
 
     @functools.cached_property
     def _pooling(self) -> str | None:
@@ -81,8 +81,8 @@ class Probes:
     def _chat(self) -> str:
         self._require_text_generation()
         body = {"model": self._model, "messages": [{"role": "user", "content": _QUESTION}], **_SAMPLING}
-        answer = _read(self._text("/v1/chat/completions", body), "message")
-        return _quote(answer.text or answer.reasoning)  # a reasoning model may spend all its tokens thinking
+        answer = read_answer(self._text("/v1/chat/completions", body), "message")
+        return quote(answer.text or answer.reasoning)  # a reasoning model may spend all its tokens thinking
 
     def _streaming(self) -> str:
         if not self._engine.streams:
@@ -96,8 +96,8 @@ class Probes:
         events = list(stream.events([body.encode()]))
         if events[-1:] != [stream.DONE]:
             raise CheckFailedError(f"The answer is no whole stream: {status} {body[-300:]}")
-        chunks = [_read(event.decode(), "text", is_chunk=True) for event in events[:-1]]
-        return f"{_quote(''.join(chunk.text for chunk in chunks))} in {len(chunks)} chunks"
+        chunks = [read_answer(event.decode(), "text", is_chunk=True) for event in events[:-1]]
+        return f"{quote(''.join(chunk.text for chunk in chunks))} in {len(chunks)} chunks"
 
     def _text(self, path: str, body: Json | None) -> str:
         status, text = self._http.ask(path, body)
@@ -115,7 +115,7 @@ class Probes:
             raise NotOffered(f"the server has no {path}")
 
 
-def _read(text: str, key: str, is_chunk: bool = False) -> Answer:
+def read_answer(text: str, key: str, is_chunk: bool = False) -> Answer:
     """Parse an answer, whose choice must have this key. Only a chunk may have no choice."""
     try:
         answer = answers.read(text)
@@ -147,7 +147,7 @@ def _numbers_in(text: str, key: str) -> str:
     return f"{len(numbers)} numbers" if len(numbers) > 1 else f"a score of {numbers[0]:.3g}"
 
 
-def _quote(text: str) -> str:
+def quote(text: str) -> str:
     """Quote the start of an answer, which must not be blank."""
     if not text.strip():
         raise CheckFailedError("The answer has no text.")

@@ -12,6 +12,7 @@ from tpuctl import handover  # noqa: F401  (before any import that an older proc
 from tpuctl.clock import Clock
 from tpuctl.cloud import answers
 from tpuctl.cloud.addresses import GoogleAddresses
+from tpuctl.cloud.buckets import GoogleBuckets
 from tpuctl.cloud.compute_api import ComputeApi
 from tpuctl.cloud.credentials import Login, account_of
 from tpuctl.cloud.dialects import DIALECTS
@@ -52,6 +53,9 @@ class GoogleCloud:
 
     def survey(self, api: str = "tpu") -> GoogleSurvey:
         return GoogleSurvey(self._rest, api)
+
+    def buckets(self) -> GoogleBuckets:
+        return GoogleBuckets(self._rest)
 
     def firewall(self) -> GoogleFirewall:
         return GoogleFirewall(self._rest)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
+from pathlib import Path
 from typing import Protocol
 
 from tpuctl.errors import AccessError, CloudError, CloudUnavailableError, TpuctlError
@@ -209,8 +210,6 @@ class Survey(Protocol):
 
     def bucket_regions(self, bucket: str) -> list[str]: ...
 
-    def folder_bytes(self, url: str) -> int: ...
-
     def has_objects(self, url: str) -> bool:
         """Whether a bucket has an object of this name, or any in a folder of this name."""
 
@@ -238,6 +237,26 @@ class Survey(Protocol):
 
     def read_object(self, url: str) -> bytes | None:
         """Return an object's content, or None if the bucket does not have it."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    source: Path
+    sha256: str
+    url: str
+    session: str | None = None  # of an earlier try, to go on from
+
+
+class Buckets(Protocol):
+    def sizes(self, url: str, most: int | None = None) -> dict[str, int]:
+        """Return the size of each object under a folder, by its path within. Raise if there are `most`."""
+
+    def read_start(self, url: str, length: int) -> bytes: ...
+
+    def upload(
+        self, upload: Upload, keep_session: Callable[[str], None], progress: Callable[[int], None]
+    ) -> None:
+        """Store a file, whole or not at all. `progress` gets the number of bytes that have arrived."""
 
 
 class Firewall(Protocol):
@@ -288,6 +307,8 @@ class Provider(Protocol):
         """Return the caller's e-mail address."""
 
     def survey(self, api: str = "tpu") -> Survey: ...
+
+    def buckets(self) -> Buckets: ...
 
     def os_login(self) -> OsLogin: ...
 

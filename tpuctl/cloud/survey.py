@@ -68,13 +68,6 @@ class GoogleSurvey:
         places = found.get("customPlacementConfig", {}).get("dataLocations") or [found.get("location", "?")]
         return [place.lower() for place in places]
 
-    def folder_bytes(self, url: str) -> int:
-        bucket, _, folder = url.removeprefix("gs://").partition("/")
-        listed = self._get("storage", f"b/{bucket}/o", {"prefix": folder and f"{folder}/", "delimiter": "/"})
-        sizes = {item["name"]: int(item["size"]) for item in listed.get("items", [])}
-        weights = [name for name in sizes if name.endswith(".safetensors") and "consolidated" not in name]
-        return sum(sizes[name] for name in weights) or sum(sizes.values())
-
     def has_objects(self, url: str) -> bool:
         bucket, _, name = url.removeprefix("gs://").partition("/")
 

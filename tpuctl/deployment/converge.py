@@ -11,8 +11,9 @@ from tpuctl.deployment.failure import Policy, cleaning_up
 from tpuctl.deployment.hosts import login
 from tpuctl.deployment.hosts.vm import BOOT_SECONDS, Hosts
 from tpuctl.deployment.serving import applied, cluster, setup
+from tpuctl.deployment.serving.sender import Sender
 from tpuctl.deployment.serving.serve import Serving, confirm_ready
-from tpuctl.deployment.tpu import limits
+from tpuctl.deployment.tpu import budget, limits
 from tpuctl.deployment.tpu.ownership import ownership_of
 from tpuctl.errors import FlagsRefusedError, PreemptedError, RecipeError, ServerError
 from tpuctl.plan import server_settings
@@ -21,7 +22,7 @@ from tpuctl.plan.plan import Plan
 from tpuctl.plan.resolved import Resolved
 from tpuctl.recipe.diff import changes
 from tpuctl.state import transitions
-from tpuctl.state.record import Phase, Record
+from tpuctl.state.record import FOLDER_PIN, Phase, Record
 
 _FIXED_AT_CREATION = ("tpu.", "ssh.user", "ssh.key_file")
 
@@ -53,6 +54,7 @@ def restart(deployment: Deployment, plan: Plan) -> list[Phase]:
     """Apply the plan to the TPU that is there, and start the servers anew even if nothing changed."""
     with deployment.exclusive():
         require_it_can_change(deployment.context, deployment.record, plan)
+        budget.require_some_left(deployment.context, deployment.record, plan.effective, is_a_change=True)
         deployment.require_tpu()
         with cleaning_up(deployment, "keep"), timeline.recording(deployment) as phases:
             store_plan(deployment, plan)
@@ -87,8 +89,9 @@ def _bring_up(deployment: Deployment, resolved: Resolved, restart: bool) -> None
         applied.take_turn(deployment, hosts.head, resolved.plan)
         deadline = deployment.clock.monotonic() + resolved.recipe.limits.ready
         started = _arm_limits_and_begin_setup(deployment, resolved, hosts)
-        root, results = _finish_setup(deployment, resolved, hosts, started, deadline)
-        Serving(deployment, resolved, hosts, deadline).converge(root, results, restart)
+        sender = Sender(deployment, resolved, hosts)
+        root, results = _finish_setup(deployment, resolved, hosts, started, deadline, sender)
+        Serving(deployment, resolved, hosts, deadline + sender.seconds).converge(root, results, restart)
         hosts.head.agent.remember(deployment.record.applied())
         deployment.note_state("ready")
         setup.save_compile_cache(deployment, resolved, hosts, results)
@@ -153,10 +156,15 @@ def _arm_limits_and_begin_setup(deployment: Deployment, resolved: Resolved, host
 
 
 def _finish_setup(
-    deployment: Deployment, resolved: Resolved, hosts: Hosts, started: set[str], deadline: float
+    deployment: Deployment,
+    resolved: Resolved,
+    hosts: Hosts,
+    started: set[str],
+    deadline: float,
+    sender: Sender,
 ) -> tuple[str, Results]:
     try:
-        return setup.finish(deployment, resolved, hosts, started, deadline)
+        return setup.finish(deployment, resolved, hosts, started, deadline, sender)
     except FlagsRefusedError:
         if resolved.before:
             _undo_server_changes(deployment, resolved.before, hosts)
@@ -165,7 +173,7 @@ def _finish_setup(
 
 def _undo_server_changes(deployment: Deployment, before: Record, hosts: Hosts) -> None:
     """Record that the servers run as before, so that a plain `restart` does not repeat the mistake."""
-    of_servers = ("model:", "format:", "chips:", *server_settings.PIN_PREFIXES)
+    of_servers = ("model:", "format:", "chips:", FOLDER_PIN, *server_settings.PIN_PREFIXES)
     deployment.apply(transitions.restore_servers, before, of_servers)
     # A new TPU must not inherit an earlier one's `ready`, or no failure would delete it.
     if before.current and before.current.ref in [attempt.ref for attempt in deployment.record.wanted]:

@@ -9,7 +9,7 @@ from tpuctl import advice
 from tpuctl.clock import rfc3339, span
 from tpuctl.state.record import Attempt, DeadlineChange, Record
 
-_LIMITS = ("lifetime", "idle", "claim")
+_LIMITS = ("lifetime", "idle", "claim", "budget")
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,8 @@ def _cloud_detail(deployment: Deployment, resource: Resource | None) -> str | No
     if record.service:
         what = f"The controller has ended, and any replica ends when its lease passes. {what}"
     now = deployment.clock.now()
+    if loss and loss.kind == "budget":
+        return f"{what} `tpuctl down {record.id} --force` clears what is left."
     if record.deadline_has_passed(now):
         over = "" if loss and loss.kind == "lifetime" else f" Its deadline was {rfc3339(record.deadline)}."
         return f"{what}{over} `tpuctl down {record.id} --force` clears what is left."

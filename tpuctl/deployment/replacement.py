@@ -7,9 +7,10 @@ from tpuctl.cloud.provider import ResourceState
 from tpuctl.deployment import down
 from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
-from tpuctl.deployment.tpu import successors
+from tpuctl.deployment.tpu import budget, successors
 from tpuctl.deployment.tpu.ownership import ownership_of
 from tpuctl.errors import AccessError, CloudError, TpuctlError
+from tpuctl.plan import own_folders
 from tpuctl.plan.plan import Plan
 from tpuctl.state import transitions
 from tpuctl.state.record import Record
@@ -32,12 +33,15 @@ def prepare_for_new_tpu(deployment: Deployment, plan: Plan, is_automatic: bool) 
     found = seen[-1][1] if seen else None
     alive = any(resource.is_alive if resource else attempt.outcome == "pending" for attempt, resource in seen)
     must_stay = bool(seen) and not ownership_of(deployment).is_replaceable
-    if alive or must_stay or plan.effective.tpu.project != record.project:
+    keeps_its_tpu = alive or must_stay or plan.effective.tpu.project != record.project
+    budget.require_some_left(deployment.context, deployment.record, plan.effective, is_a_change=keeps_its_tpu)
+    if keeps_its_tpu:
         return False
     preempted = bool(found and found.state is ResourceState.PREEMPTED)
     if is_automatic and not (preempted or deployment.record.recovering):
         raise TpuctlError("The TPU was not preempted, so it is not replaced.")
     plan.require_token()
+    own_folders.require_at_hand(plan)
     if seen:
         reason = f" {deployment.record.loss.reason}" if deployment.record.loss else ""
         deployment.context.say(

@@ -40,6 +40,8 @@ def status(deployment: Deployment) -> Summary:
     deployment.apply(
         transitions.note_limits, limits.expires_at(node) or deployment.record.deadline, enforced_by
     )
+    if seen.report:
+        limits.note_budget(deployment, node, seen.report["watchdog"])
     if seen.report and deployment.record.idle_limit:
         idle = timedelta(seconds=seen.report["watchdog"].get("idle_seconds") or 0)
         deployment.apply(transitions.note_use, deployment.clock.now() - idle)

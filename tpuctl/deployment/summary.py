@@ -6,7 +6,8 @@ from typing import Any
 
 from tpuctl import advice
 from tpuctl.clock import rfc3339
-from tpuctl.deployment import guarding, service_state, spending
+from tpuctl.deployment import guarding, service_state
+from tpuctl.deployment.core import spending
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import tunnel
 from tpuctl.deployment.hosts.controller import Controller
@@ -46,6 +47,7 @@ class Summary:
     exposed_url: str | None = None
     diagnosis: dict[str, Any] | None = None
     cost: dict[str, Any] | None = None
+    budget: dict[str, Any] | None = None
     disk: dict[str, int] | None = None
     recovery: str | None = None  # `on` or `off` on this machine, under tpu.on_preempt: recreate
     recovery_detail: str | None = None
@@ -72,7 +74,7 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         zone=record.zone,
         accelerator=record.accelerator,
         url=link.url if link else None,
-        models=record.model_names,
+        models=[*record.model_names, *record.adapter_bases],
         expires_at=rfc3339(record.deadline),
         sandbox=record.sandbox,
         created_at=rfc3339(record.created_at),
@@ -86,6 +88,9 @@ def summarise(deployment: Deployment, state: State | None = None, detail: str | 
         tunnel=link.status if link else None,
         exposed_url=None if state in ("deleted", "deleting", "preempted") else gateway.public_url(record),
         resolved={key: pin.value for key, pin in record.pins.items()},
+        budget={"dollars": record.budget, "ends_at": rfc3339(record.budget_ends_at)}
+        if record.budget
+        else None,
         replicas=[] if record.service else None,
     )
 

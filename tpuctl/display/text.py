@@ -29,6 +29,16 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def folded_table(rows: list[list[str]], at: int) -> str:
+    """Like `table`. On a terminal that is too narrow, the columns from `at` go on a line of their own."""
+    whole = table(rows)
+    if not sys.stdout.isatty() or max(map(len, whole.splitlines())) <= shutil.get_terminal_size().columns:
+        return whole
+    upper = table([row[:at] for row in rows]).split("\n")
+    lower = table([["", *row[at:]] for row in rows]).split("\n")
+    return "\n".join(line for pair in zip(upper, lower, strict=True) for line in pair)
+
+
 def paragraphs(lines: list[str], margin: int = 0) -> str:
     """Wrap each line to the terminal. One that is indented goes on further in."""
     columns = (

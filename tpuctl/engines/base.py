@@ -14,6 +14,7 @@ from tpuctl.recipe.server_args import Args
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 NO_SUCH_ROUTE = (404, 501)
+SANDBOX_CANNOT = "The sandbox cannot"  # how its server begins a 400 for what only the real one does
 
 
 @dataclass(frozen=True)

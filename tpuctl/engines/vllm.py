@@ -83,6 +83,14 @@ class Vllm(Engine):
         ]
 
 
+def load_adapter(name: str, path: str) -> Call:
+    return Call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
+
+
+def unload_adapter(name: str) -> Call:
+    return Call("/v1/unload_lora_adapter", {"lora_name": name})
+
+
 def is_vllms_own(launcher: Sequence[str]) -> bool:
     """Whether the launcher starts vLLM directly, and so changes no flag or variable."""
     return bool(_OWN_LAUNCHER.fullmatch(" ".join(launcher)))

@@ -117,6 +117,8 @@ class Router:
     ) -> web.StreamResponse:
         """Pass a request on and stream the answer. A hang-up cancels this, and so the server's request."""
         model = self.models[name]
+        if time.time() < model.get("closed_until", 0):
+            raise Refusal(503, f"The server of `{name}` is about to restart.", "model_unavailable")
         url = URL(f"http://127.0.0.1:{model['port']}{target}", encoded=True)
         response = None
         self.running[model["of"]] += 1

@@ -31,6 +31,11 @@ def errors(recipe: Recipe, has_own_image: bool) -> list[Check]:
         found.append(
             _error("serve.chips: a pod has all chips of its node.", "Leave it out, and choose tpu.type.")
         )
+    if server.is_local:
+        found.append(_error(f"{server.label} is on this machine.", "Copy it to a bucket, and name that."))
+    if server.adapters:
+        hint = "Mount their bucket with install.mounts, and name them with enable-lora and lora-modules."
+        found.append(_error("serve.adapters has no counterpart.", hint))
     if install.docker_args:
         found.append(
             _error("install.docker_args has no counterpart.", "Leave it out, and edit the manifests.")
@@ -77,6 +82,8 @@ def warnings(recipe: Recipe, workload: Workload, has_own_image: bool) -> list[st
         "ssh": recipe.ssh != Ssh(),
         "install.setup.host": install.setup.host,
         "install.mounts of the VM's folders": len(install.mounts) > len(install.bucket_mounts),
+        "install.gcsfuse_args": install.gcsfuse_args,
+        "tpu.boot_disk": tpu.boot_disk,
         "tpu.disks": tpu.disks,
         "tpu.existing": tpu.existing,
         "tpu.race": tpu.race,
@@ -86,6 +93,7 @@ def warnings(recipe: Recipe, workload: Workload, has_own_image: bool) -> list[st
         "cache.weights": recipe.cache.weights or server.download_dir,
         "limits.lifetime": recipe.limits.lifetime,
         "limits.idle": recipe.limits.idle,
+        "limits.budget": recipe.limits.budget,
         "service.on_demand": service and service.on_demand,
     }
     fields = ", ".join(field for field, is_used in left_out.items() if is_used)

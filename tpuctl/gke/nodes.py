@@ -14,7 +14,7 @@ _GENERATIONS = {
     "v5litepod": ("tpu-v5-lite-podslice", "ct5lp-hightpu", _FLAT),
     "v5p": ("tpu-v5p-slice", "ct5p-hightpu", _CUBIC),
     "v6e": ("tpu-v6e-slice", "ct6e-standard", _FLAT),
-    "tpu7x": ("tpu7x", "tpu7x-standard", _CUBIC),
+    "tpu7x": ("tpu7x", "tpu7x-standard", {1: "1x1x1", **_CUBIC}),
 }
 
 

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from tpuctl import text_files
+from tpuctl import key_files, text_files
 from tpuctl.agent.file_tree import leads_back
 from tpuctl.errors import UsageError
-from tpuctl.jobs import key_files
 
 MOST_BYTES = 500_000_000
 MOST_FILES = 20_000

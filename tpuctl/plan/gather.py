@@ -1,6 +1,5 @@
 """Gathering what a plan needs from outside: secrets, the digests of uploads, and the Hub's word."""
 
-import functools
 import hashlib
 import os
 from collections.abc import Iterator
@@ -9,14 +8,12 @@ from pathlib import Path
 
 from tpuctl.agent import file_tree
 from tpuctl.errors import RecipeError
-from tpuctl.plan import host_plan, secret_values
+from tpuctl.plan import secret_values
+from tpuctl.plan.look_up import OpenBuckets, look_up_models
 from tpuctl.plan.plan import HF_TOKEN, Plan
 from tpuctl.plan.resolved import Resolved, model_pin
-from tpuctl.preflight import model_access
-from tpuctl.preflight.check import Check, Started
-from tpuctl.preflight.model_access import hub_endpoint
+from tpuctl.preflight.check import Check
 from tpuctl.recipe.models import Recipe
-from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
 
 
@@ -27,13 +24,14 @@ def gather(
     has_tpu: bool = False,
     vm_has_what_was_sent: bool = False,
     with_files: bool = True,
+    buckets: OpenBuckets | None = None,
 ) -> tuple[Plan, list[Check]]:
     """Return the complete plan, and the checks of access to its models."""
     recipe = draft.effective
     before = draft.before
     on_the_vm = before.effective.secret_names if before and vm_has_what_was_sent else []
     resolved = Resolved(replace(draft, secret_values=secret_values.read(recipe, read_secret, on_the_vm)))
-    access = look_up_models(resolved, has_tpu)
+    access = look_up_models(resolved, has_tpu, buckets)
     if before and (not with_files or (has_tpu and _vms_files_stay(recipe, before, vm_has_what_was_sent))):
         digests = before.upload_digests
     else:
@@ -42,50 +40,15 @@ def gather(
     return replace(_with_token(resolved), upload_digests=digests), access
 
 
-def look_up_models(resolved: Resolved, has_tpu: bool = False) -> list[Check]:
-    """Resolve each model's commit and facts, and return the checks of access to them."""
-    before = resolved.before
-    served = before.requested.serve if before and before.ready_at and before.has_recipe else []
-    access = []
-    for server in resolved.recipe.serve:
-        recorded = before and before.model_facts.get(resolved.version_of(server))
-        if recorded and server.is_downloaded:  # this plan may put other files at a path on the VM
-            resolved.facts[resolved.version_of(server)] = recorded
-        if not server.from_hub:
-            continue
-        was_served = any((one.model, one.revision) == (server.model, server.revision) for one in served)
-        vm_has_it = has_tpu and (resolved.pins.get(*model_pin(server)) or was_served)
-        # A replacement takes its weights from the bucket, and must not wait for a Hub that is down.
-        bucket_has_it = was_served and host_plan.has_saved_weights(resolved, server)
-        if not (vm_has_it or (bucket_has_it and recorded)):
-            access += _ask_the_hub(resolved, server)
-        elif recorded and not recorded.task:  # 0.1.0 kept fewer facts. The Hub's verdict no longer matters
-            _ask_the_hub(resolved, server)
-    return access
-
-
-def _ask_the_hub(resolved: Resolved, server: Server) -> list[Check]:
-    hub = resolved.plan.hub
-    token = resolved.plan.token
-    revision = resolved.commit_of(server) or server.revision
-    ask = functools.partial(model_access.check_access, server.model, revision, token, hub)
-    access = Started(ask, model_access.SECONDS).result()
-    access = access or model_access.could_not_check(server.model, "no answer", token)
-    if access.commit:
-        resolved.pins.keep(*model_pin(server), {"commit": access.commit, "needs_token": access.needs_token})
-    if access.facts:
-        resolved.facts[resolved.version_of(server)] = access.facts
-    if hub == hub_endpoint():
-        return [access.check]
-    sent = "It gets your HF_TOKEN." if token else "It gets your HF_TOKEN only if `secrets` lists it."
-    return [access.check, Check("access", "warning", f"The recipe's Hub is {hub}. {sent}")]
-
-
 def _with_token(resolved: Resolved) -> Plan:
     """Return the plan with its secrets' names, and with HF_TOKEN if it is listed or may be needed."""
     recipe = resolved.recipe
     # None where the Hub could not be asked: the VM may need the token then.
-    pins = {server.model: resolved.pins.get(*model_pin(server)) for server in recipe.serve if server.from_hub}
+    pins = {
+        server.model: resolved.pins.get(*model_pin(server))
+        for server in recipe.models_and_adapters
+        if server.from_hub
+    }
     needs = {model: (pin or {}).get("needs_token") for model, pin in pins.items()}
     names = [name for name in recipe.secret_names if name != HF_TOKEN]
     values = dict(resolved.plan.secret_values)

@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
+from pydantic import JsonValue
+
+from tpuctl.agent.model_files import ADAPTER_CONFIG
 from tpuctl.agent.protocol import (
     RAY_VOLUME,
     Json,
@@ -16,8 +19,9 @@ from tpuctl.agent.protocol import (
 )
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import RecipeError
-from tpuctl.plan import defaults, server_settings
-from tpuctl.plan.resolved import Resolved, model_pin
+from tpuctl.plan import defaults, own_folders, server_settings
+from tpuctl.plan.resolved import Resolved, model_pin, rank_pin
+from tpuctl.preflight.adapters import rank_in
 from tpuctl.preflight.model_facts import read_facts
 from tpuctl.preflight.packing import Seats
 from tpuctl.recipe import accelerators, sharing
@@ -25,6 +29,7 @@ from tpuctl.recipe.install import Install
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.recipe.server_args import Args
+from tpuctl.recipe.values import name_of_source
 
 Results = Mapping[str, TaskResult]  # by step name
 # The server's container must be as if it were inside Ray's: they share sockets, memory and process ids.
@@ -44,6 +49,11 @@ def task_name(server: Server) -> str:
 def weights_step(server: Server) -> str:
     which = fingerprint(server.model, server.revision, _load_format(server), server.download_dir)
     return f"weights-{which[:8]}"
+
+
+def sent_name(server: Server) -> str:
+    """Return what the folders of a local model's versions start with, on the VM."""
+    return re.sub(r"[^\w.]+", "-", name_of_source(server.model), flags=re.ASCII)[:60]
 
 
 def weights_format(resolved: Resolved, server: Server) -> str:
@@ -123,7 +133,15 @@ def steps(resolved: Resolved) -> list[StepSpec]:
     if install.setup.host:
         add("setup-host", "host_script", {"script": install.setup.host}, {}, ["files"], ["disks"])
     if install.bucket_mounts:  # after the script, which may install gcsfuse
-        add("buckets", "buckets", {"mounts": install.bucket_mounts}, {}, [], ["disks", "setup-host"])
+        options = install.model_dump(include={"gcsfuse_args"})
+        add(
+            "buckets",
+            "buckets",
+            {"mounts": install.bucket_mounts, **options},
+            {},
+            [],
+            ["disks", "setup-host"],
+        )
     ready = [*first, "disks", "buckets"]
     wheels = ["files"] if _installs_uploads(install) else []
     packages = {"packages": install.packages, "find_links": install.find_links}
@@ -155,7 +173,7 @@ def steps(resolved: Resolved) -> list[StepSpec]:
         if shape and shape.hosts > 1:  # each host alone, so that none waits for the others
             count |= {"env": own_chips(range(shape.chips // shape.hosts))}
         add("devices", "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
-    for server in {weights_step(server): server for server in resolved.recipe.serve if server.model}.values():
+    for server in {weights_step(server): server for server in resolved.recipe.models_and_adapters}.values():
         if server.from_hub:
             which = weights_format(resolved, server)
             wanted = {"repo": server.model, "revision": server.revision, "format": which}
@@ -164,6 +182,11 @@ def steps(resolved: Resolved) -> list[StepSpec]:
             pinned = resolved.pins.get(*model_pin(server)) or {}
             sources = {"endpoint": resolved.plan.hub, **({"bucket": bucket} if bucket else {})}
             add(weights_step(server), "hub_weights", wanted, {**pinned, **sources}, [], ready)
+        elif server.is_local:
+            snapshot = own_folders.snapshot_of(resolved, server)
+            assert snapshot
+            sent = {"name": sent_name(server), "files": snapshot["files"], "into": server.download_dir}
+            add(weights_step(server), "sent_weights", sent, {"bucket": snapshot["bucket"]}, [], ready)
         elif server.in_a_bucket:
             which = weights_format(resolved, server)
             wanted = {"url": server.model, "format": which, "into": server.download_dir}
@@ -186,7 +209,7 @@ def pin_results(resolved: Resolved, results: Results) -> None:
         resolved.pins.keep("image", defaults.image(install, resolved.pins), installed.get("digest"))
     if install.method == "source":
         resolved.pins.keep("sources", _sources(install), installed.get("commits"))
-    for server in resolved.recipe.serve:
+    for server in resolved.recipe.models_and_adapters:
         if commit := results.get(weights_step(server), {}).get("commit"):
             known = resolved.pins.get(*model_pin(server)) or {"needs_token": None}
             resolved.pins.replace(
@@ -194,6 +217,8 @@ def pin_results(resolved: Resolved, results: Results) -> None:
             )  # what the VM has is the truth
         if weights := results.get(weights_step(server)):
             _learn_facts(resolved, server, weights)
+            if rank := rank_in(weights.get("beside_config", {}).get(ADAPTER_CONFIG)):
+                resolved.pins.replace(*rank_pin(server), rank)
     if KEEP_STEP in results:
         pin_saved_weights(resolved, results[KEEP_STEP])
 
@@ -201,7 +226,7 @@ def pin_results(resolved: Resolved, results: Results) -> None:
 def pin_saved_weights(resolved: Resolved, kept: TaskResult) -> None:
     """Keep which models have a whole copy in `cache.bucket`, as the step that saves them reports."""
     saved = kept.get("saved", []) if kept.get("url") == resolved.recipe.cache.bucket else []
-    for server in resolved.recipe.serve:
+    for server in resolved.recipe.models_and_adapters:
         key, inputs = _saved_pin(resolved, server)
         if weights_step(server) in saved:
             resolved.pins.replace(key, inputs, resolved.recipe.cache.bucket)
@@ -245,7 +270,9 @@ def _server_spec(
     shape = accelerators.lookup(resolved.recipe.tpu.type)
     chips = seats.get(server.served_name)
     has_all = not chips or (shape and len(chips) == shape.chips)
-    outside = (_outside_paths(member, weights_path(member, results)) for member in group if member.model)
+    members = [*group, *server.adapter_entries]
+    outside = (_outside_paths(member, weights_path(member, results)) for member in members if member.model)
+    adapters = {one.served_name: weights_path(one, results) for one in server.adapter_entries}
     settings = server_settings.final(resolved, server, len(results.get("devices", {}).get("devices", [None])))
     if settings.follows_buckets:
         affecting.append("buckets")
@@ -254,7 +281,7 @@ def _server_spec(
         server = server.model_copy(update={"launcher": [*server.launcher, "--model"]})
     return {
         "name": task_name(server),
-        "argv": engine.command(server, path, settings.args),
+        "argv": engine.command(server, path, settings.args | lora_modules(adapters)),
         "env": env | settings.env,
         "files": engine.files([(member, weights_path(member, results)) for member in group]),
         "port": server.port,
@@ -268,6 +295,15 @@ def _server_spec(
             {path for paths in (*outside, _unmounted(resolved, settings.paths)) for path in paths}
         ),
     }
+
+
+def lora_modules(paths: Mapping[str, str]) -> Args:
+    """Return the flag that serves the adapter at each path under its name."""
+    pairs = paths.items()
+    listed: list[JsonValue] = [
+        {"name": name, "path": path} if re.search("[,=]", path) else f"{name}={path}" for name, path in pairs
+    ]
+    return {"lora-modules": listed} if listed else {}
 
 
 def model_flag_pin(server: Server) -> tuple[str, list[str]]:
@@ -324,7 +360,7 @@ def _installs_uploads(install: Install) -> bool:
 def _learn_facts(resolved: Resolved, server: Server, weights: TaskResult) -> None:
     """Take the facts from the model's files on the VM, unless the Hub has given them all."""
     known = resolved.facts.get(resolved.version_of(server))
-    if known and known.task and server.from_hub:  # only a commit's files never change
+    if known and known.task and (server.from_hub or server.is_local):  # their files never change unseen
         return
     parameters = known.parameters if known and known.counted else None
     beside = weights.get("beside_config", {}).get

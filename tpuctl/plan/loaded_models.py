@@ -12,7 +12,8 @@ from tpuctl.plan.resolved import Resolved
 from tpuctl.recipe import sharing
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
-from tpuctl.state.record import Record, name_of
+from tpuctl.recipe.serve import name_of
+from tpuctl.state.record import Record
 
 _FIRST_PORT = 8100  # clear of those that a recipe's own entries get
 
@@ -67,7 +68,7 @@ def alone(record: Record, model: str, changes: Sequence[str]) -> Recipe:
         {**record.requested_json, "serve": [entry]}, Overrides([f"serve.{one}" for one in changes])
     )
     server = recipe.serve[0]
-    if server.served_name in record.model_names:
+    if server.served_name in [*record.model_names, *record.adapter_bases]:
         raise UsageError(
             f"{server.served_name} is loaded already.", "For a second copy, give it a name with --as."
         )

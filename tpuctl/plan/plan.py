@@ -13,6 +13,7 @@ from tpuctl.state.record import Pin, Record
 
 HF_TOKEN = "HF_TOKEN"
 RAY_PORT = 6379
+DRAIN_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Plan:
     in_the_file: Sequence[str] = ()  # the served names that the recipe's file has
     starts_anew: bool = False  # every server is about to be started, so none needs to be left as it runs
     checks_flags: bool = False  # with the installed vLLM, before a running server is stopped
+    drain_seconds: float = DRAIN_SECONDS  # for the requests of a server that is about to be stopped
     run_setup: bool = False  # the sandbox runs the recipe's own commands
 
     def __post_init__(self) -> None:

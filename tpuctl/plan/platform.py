@@ -1,5 +1,7 @@
 """Where a deployment runs. This is Google Cloud; the sandbox overrides what it does differently."""
 
+from collections.abc import Collection
+
 from tpuctl.cloud import gcloud_config
 from tpuctl.plan.plan import RAY_PORT
 from tpuctl.recipe.models import Recipe
@@ -21,8 +23,10 @@ class Platform:
     def default_zone(self) -> str | None:
         return gcloud_config.setting("compute", "zone")
 
-    def adapt(self, recipe: Recipe, before: Record | None, run_setup: bool) -> tuple[Recipe, str | None]:
-        """Return the recipe as it runs here, and a notice of what was changed."""
+    def adapt(
+        self, recipe: Recipe, before: Record | None, run_setup: bool, embedders: Collection[str] = ()
+    ) -> tuple[Recipe, str | None]:
+        """Return the recipe as it runs here, and a notice of the changes. `embedders` are served names."""
         return recipe, None
 
     def ray_port(self, before: Record | None) -> int | None:

@@ -9,6 +9,7 @@ from tpuctl.plan.pins import Pins
 from tpuctl.plan.plan import Plan
 from tpuctl.preflight.known_models import known_facts
 from tpuctl.preflight.model_facts import ModelFacts
+from tpuctl.preflight.support import task_under
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
@@ -59,7 +60,16 @@ class Resolved:
     def facts_of(self, server: Server) -> ModelFacts | None:
         return self.facts.get(self.version_of(server)) or known_facts(server.model)
 
+    def task_of(self, server: Server) -> str | None:
+        """Return what the server does with its model, or None if that is not known."""
+        return task_under(server.args, self.facts_of(server))
+
 
 def model_pin(server: Server) -> tuple[str, list[str | None]]:
     revision = f"@{server.revision}" if server.revision else ""  # two servers may have two of one model
     return f"model:{server.model}{revision}", [server.model, server.revision]
+
+
+def rank_pin(adapter: Server) -> tuple[str, list[str | None]]:
+    key, inputs = model_pin(adapter)
+    return key.replace("model:", "rank:", 1), inputs

@@ -9,16 +9,16 @@ from pathlib import PurePosixPath
 from tpuctl.agent.protocol import Json, fingerprint
 from tpuctl.engines import vllm
 from tpuctl.plan import config_file, defaults
-from tpuctl.plan.resolved import Resolved
-from tpuctl.preflight import memory, parallelism, sizing
+from tpuctl.plan.resolved import Resolved, rank_pin
+from tpuctl.preflight import lora, memory, parallelism, parsers, sizing
 from tpuctl.preflight.backends import Backend, nearest_backend
 from tpuctl.preflight.check import Check
 from tpuctl.preflight.needs import Needs
 from tpuctl.preflight.support import Support
-from tpuctl.recipe.serve import Server
+from tpuctl.recipe.serve import Server, name_of
 from tpuctl.recipe.server_args import Args
 
-PIN_PREFIXES = ("args:", "settings:")
+PIN_PREFIXES = ("args:", "settings:", "lora:")
 _CHANGE_THE_MODEL = ("config", "hf-overrides", "hf-config-path")
 
 
@@ -78,7 +78,14 @@ def _settings(resolved: Resolved, server: Server, sizes: Args, is_final: bool) -
     backend = backend_of(resolved)
     if shape:
         parallelism.review(shape, facts.layers if facts else 0, needs)
-    Support(server.model, facts, shape, backend, needs).review()
+    ranks = {one.served_name: resolved.pins.get(*rank_pin(one)) or 0 for one in server.adapter_entries}
+    room = _room_for_adapters(resolved, server, list(ranks.values()))
+    is_one_host = not (resolved.recipe.service or (shape and shape.hosts > 1))
+    lora.review(needs, ranks, room, may_change=is_one_host and "config" not in server.args)
+    Support(server.label, facts, shape, backend, needs).review()
+    install = resolved.recipe.install
+    may_have_plugins = bool(install.packages or install.image or install.setup.runtime)
+    needs.checks += parsers.check(stated, backend.version, may_have_plugins)
     checks = needs.checks
     if doubt := _doubt(resolved, server, stated, backend):
         checks = [check.softened(doubt) for check in checks]
@@ -93,6 +100,7 @@ def _settings(resolved: Resolved, server: Server, sizes: Args, is_final: bool) -
         [resolved.recipe.env, resolved.recipe.tpu.type, backend.version, in_a_container],
         [sizes, _config_digests(resolved, server)],
         facts and [facts.task, facts.architectures, facts.attention, facts.quantised_bits, facts.dtype],
+        *([room] if room else []),
     )
     kept: Json = {"args": needs.args, "env": needs.env, "paths": paths}
     if (
@@ -101,6 +109,18 @@ def _settings(resolved: Resolved, server: Server, sizes: Args, is_final: bool) -
         kept = resolved.pins.keep(f"settings:{server.served_name}", inputs, kept)
     follows_buckets = is_in_a_mounted_bucket(resolved, server)
     return Settings({**sizes, **kept["args"]}, kept["env"], kept["paths"], checks, follows_buckets)
+
+
+def _room_for_adapters(resolved: Resolved, server: Server, ranks: list[int]) -> Args:
+    """Return the sizes for its adapters. A running server keeps its own for as long as they suffice."""
+    key = f"lora:{server.served_name}"
+    kept: Args | None = None if resolved.plan.starts_anew else resolved.pins.get(key, server.model)
+    if not ranks:
+        return kept or {}
+    if not (kept and int(str(kept[lora.RANK_FLAG])) >= max(ranks)):
+        kept = lora.room_for(ranks)
+        resolved.pins.replace(key, server.model, kept)
+    return kept
 
 
 def _doubt(resolved: Resolved, server: Server, stated: Args, backend: Backend) -> str | None:
@@ -177,7 +197,7 @@ def _runs_as_first_released(resolved: Resolved, server: Server) -> bool:
     ):
         return False
     wanted = resolved.plan.requested.to_json()
-    entry = next((one for one in wanted["serve"] if (one["name"] or one["model"]) == name), None)
+    entry = next((one for one in wanted["serve"] if name_of(one) == name), None)
     return (
         entry in before.requested_json["serve"]
         and wanted["env"] == before.requested_json["env"]

@@ -57,7 +57,7 @@ def refusal(checks: Iterable[Check], can_skip: bool = True) -> TpuctlError | Non
         parts = [f"{check.message}\n{textwrap.indent(check.hint or '', '  ')}".rstrip() for check in failed]
         message = f"{len(failed)} checks failed:\n" + textwrap.indent("\n".join(parts), "  ")
         hints = ["Mend each, then run this again."]
-    if can_skip and first.error is RecipeError and first.name != "changes":
+    if can_skip and first.error is RecipeError and first.name not in ("changes", "budget"):
         hints.append("If a check is wrong, --skip-checks overrides it.")
     return first.error(message, "\n".join(filter(None, hints)) or None)
 

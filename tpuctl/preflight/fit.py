@@ -34,6 +34,7 @@ class Fit:
     backend: Backend
     env: Mapping[str, str] = field(default_factory=dict)
     disk_is_sized: bool = False  # for the weights
+    boot_disk_gib: int | None = None  # that the recipe states
 
     def checks(self, chip_hour: float | None) -> list[Check]:
         if memory.devices_used(self.args) > self.tpu.devices and not self.server.launcher:
@@ -47,7 +48,7 @@ class Fit:
         if unread := unread or (["serve.launcher"] if self.server.launcher else []):
             found = [check.softened(f"unless {unread[0]} changes that") for check in found]
         if not self.facts.heads:
-            unknown = f"the heads and KV cache of {self.server.model}: its config.json omits them."
+            unknown = f"the heads and KV cache of {self.server.label}: its config.json omits them."
             found.append(Check.not_made("shape", unknown))
         return [*found, self._disk()]
 
@@ -69,7 +70,7 @@ class Fit:
             return _too_few_devices(self.args, self.tpu)
         if not facts.splits_over(tensor):
             heads = f"{facts.heads} attention heads" if facts.heads % tensor else f"{facts.kv_heads} KV heads"
-            message = f"Tensor parallelism {tensor} does not divide the {heads} of {self.server.model}."
+            message = f"Tensor parallelism {tensor} does not divide the {heads} of {self.server.label}."
             return Check("parallelism", "fail", message, hint)
         if used == there:
             return Check("parallelism", "pass", f"Tensor parallelism {tensor}, on {used} of {there} devices.")
@@ -107,15 +108,16 @@ class Fit:
         )
         plain = self.facts.plain_cache and not any(name.startswith("additional-config") for name in self.args)
         if best.needs(context if plain else 0) > best.usable_bytes and not self.env.get(memory.REQUANTISE):
-            message = f"{self.server.model} does not fit a {self.tpu.name}: {sums}"
+            message = f"{self.server.label} does not fit a {self.tpu.name}: {sums}"
             return Check("fit", "fail", message, self._remedies(likely, context))
-        message = f"{self.server.model} may not fit a {self.tpu.name}: {sums}"
+        message = f"{self.server.label} may not fit a {self.tpu.name}: {sums}"
         return Check("fit", "warning", message, self._remedies(likely, context))
 
     def _remedies(self, budget: memory.Budget, context: int) -> str:
         found = []
         inside = replace(budget, utilisation=budget.utilisation * _SAFE_SHARE)
-        if context > (shorter := sizing.longest_context(inside, margin=1)) > 0:
+        shorter = min(sizing.longest_context(inside, margin=1), self.facts.longest or context)
+        if context > shorter > 0:
             found.append(f"the longest context that would work: --set serve.args.max-model-len={shorter}")
         roomy = replace(budget, utilisation=_MOST_UTILISATION)
         if budget.utilisation < memory.DEFAULT_UTILISATION and _has_room(roomy, context):
@@ -153,7 +155,7 @@ class Fit:
             return [Check("context", "warning", message, "Try --set env.VLLM_ALLOW_LONG_MAX_MODEL_LEN=1")]
         if context <= longest:
             return [Check("context", "pass", f"{context:,} tokens, of the model's {longest:,}.")]
-        message = f"A context of {context:,} tokens is longer than the {longest:,} of {self.server.model}."
+        message = f"A context of {context:,} tokens is longer than the {longest:,} of {self.server.label}."
         hint = f"Try --set serve.args.max-model-len={longest}"
         return [Check("context", "warning" if allowed else "fail", message, hint)]
 
@@ -164,6 +166,11 @@ class Fit:
         weights = f"{gib(size)} of weights"
         if self.server.download_dir:
             return Check("disk", "pass", f"{weights} go to {self.server.download_dir}, or else to memory.")
+        if self.boot_disk_gib and size > (self.boot_disk_gib - _SYSTEM_GIB - _INSTALL_GIB) * GIB:
+            message = (
+                f"{weights} do not fit tpu.boot_disk beside the install, so they go to memory if that can."
+            )
+            return Check("disk", "warning", message, "Leave tpu.boot_disk out, and it is sized for them.")
         if self.disk_is_sized:
             return Check("disk", "pass", f"The boot disk is sized for {weights}.")
         if size <= _FREE_ON_THE_BOOT_DISK:
@@ -183,7 +190,7 @@ class Fit:
 def without_facts(server: Server, tpu: Accelerator) -> list[Check]:
     why = "its shape could not be read" if server.is_downloaded else "it is on the VM"
     hint = "Parallelism and context that the recipe leaves out are chosen on the VM."
-    unchecked = Check.not_made("fit", f"that {server.model} fits: {why}.", hint)
+    unchecked = Check.not_made("fit", f"that {server.label} fits: {why}.", hint)
     too_many = memory.devices_used(server.args) > tpu.devices
     return [_too_few_devices(server.args, tpu), unchecked] if too_many else [unchecked]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
+from tpuctl.agent.model_files import ADAPTER_CONFIG
 from tpuctl.errors import ModelAccessError, RecipeError
 from tpuctl.preflight.check import Check
 from tpuctl.preflight.known_models import is_known_to_be_gated
@@ -21,6 +22,7 @@ class Access:
     commit: str | None = None
     needs_token: bool = False
     facts: ModelFacts | None = None
+    only_an_adapter: bool = False
 
 
 def hub_endpoint() -> str:
@@ -66,6 +68,8 @@ def check_access(repo: str, revision: str | None, token: str | None, endpoint: s
             return _refused(f"{repo} is gated, and {lack}.", hint)
         if isinstance(error, errors.RepositoryNotFoundError) or error.response.status_code == 401:
             hint = "Check serve.model. A private model needs an HF_TOKEN that can read it."
+            if os.path.isdir(repo):
+                hint = f"For the folder of that name, write ./{repo}"
             return _refused(f"The Hub has no model {repo}, or it is private.", hint)
         said = error.response.headers.get("X-Error-Message", "").rstrip(".")
         reason = f"{host} answered HTTP {error.response.status_code}" + (f": {said}" if said else "")
@@ -112,9 +116,8 @@ def _read(repo: str, revision: str | None, token: str | None, endpoint: str) -> 
         lambda name: read(name) if name in sizes else None,
     )
     kind = "your token has access" if restricted else "public"
-    return Access(
-        Check("access", "pass", f"{repo} at {str(info.sha)[:8]}: {kind}."), info.sha, restricted, facts
-    )
+    check = Check("access", "pass", f"{repo} at {str(info.sha)[:8]}: {kind}.")
+    return Access(check, info.sha, restricted, facts, config is None and ADAPTER_CONFIG in sizes)
 
 
 def _json_file(repo: str, commit: str | None, token: str | None, endpoint: str, name: str) -> Any:

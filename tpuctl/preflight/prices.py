@@ -17,6 +17,7 @@ from tpuctl.recipe.tpu import Capacity
 _SHIPPED = Path(__file__).with_name("prices.yaml")
 _FORM = "Write the price of one chip for one hour, like: v6e: {us-east5: {on-demand: 2.70, date: 2026-08}}"
 MONTH_HOURS = 730
+_USUAL_START_SECONDS = 900
 # List prices in us-central1, from public copies of Google's page. Other regions cost somewhat more.
 _MACHINE_HOUR = {"e2-small": 0.0168, "e2-medium": 0.0335, "e2-standard-2": 0.067, "e2-standard-4": 0.134}
 _DISK_GIB_MONTH = 0.10
@@ -57,7 +58,13 @@ class Prices:
             total = round(hourly * lifetime / 3600, 2) if hourly is not None and lifetime else None
             figures = {"per_hour": hourly, "for_lifetime": total, "as_of": price.date if price else None}
             choices.append({"zone": zone, "capacity": capacity, **figures})
-        cost = {"currency": "USD", "lifetime": lifetime, **choices[0], "choices": choices}
+        cost = {
+            "currency": "USD",
+            "lifetime": lifetime,
+            "budget": recipe.limits.budget,
+            **choices[0],
+            "choices": choices,
+        }
         return {**cost, "service": self._of_service(recipe, recipe.service)} if recipe.service else cost
 
     def _of_service(self, recipe: Recipe, service: Service) -> dict[str, Any]:
@@ -88,6 +95,37 @@ class Prices:
         }
 
 
+def price_key(tpu_type: str, zone: str, capacity: str) -> str:
+    return f"{tpu_type} {capacity} in {zone}"
+
+
+def hourly_prices(recipe: Recipe, prices: Prices) -> dict[str, float | None]:
+    """Return the price of each TPU that the recipe may get, by `price_key`."""
+    tpu = recipe.tpu
+    capacities = [*tpu.capacity, *(["on-demand"] if recipe.service and recipe.service.on_demand else [])]
+    places = itertools.product(tpu.zones, capacities)
+    return {price_key(tpu.type, *place): prices.per_hour(tpu.type, *place) for place in places}
+
+
+def check_budget(recipe: Recipe, prices: Prices) -> list[Check]:
+    """Say how long `limits.budget` lasts. Without a price it could not hold."""
+    if not (budget := recipe.limits.budget):
+        return []
+    hourly = hourly_prices(recipe, prices)
+    if unknown := [key for key, price in hourly.items() if price is None]:
+        message = f"limits.budget cannot hold, since the price of a {unknown[0]} is unknown."
+        return [Check("budget", "fail", message, "Add it to your prices.yaml; `tpuctl doctor` says where.")]
+    tpus = recipe.service.replicas.max if recipe.service else 1
+    if not (dearest := max(filter(None, hourly.values()), default=0) * tpus):
+        return []
+    seconds = budget * 3600 / dearest
+    at_least = "at least " if recipe.service or len(set(hourly.values())) > 1 else ""
+    message = f"limits.budget, ${budget:,.2f}, lasts for {at_least}{span(seconds)}."
+    if seconds < _USUAL_START_SECONDS:
+        return [Check("budget", "warning", message, "The server may not be ready by then.")]
+    return [Check("budget", "pass", message)]
+
+
 def describe(cost: dict[str, Any]) -> Check:
     lines = []
     for choice in cost["choices"]:
@@ -98,6 +136,8 @@ def describe(cost: dict[str, Any]) -> Check:
         total = f"${choice['per_hour'] * 24:,.2f} a day, with no lifetime set"
         if cost["lifetime"]:
             total = f"${choice['for_lifetime']:,.2f} for {span(cost['lifetime'])}"
+        elif cost["budget"]:
+            total = f"until ${cost['budget']:,.2f} is spent"
         dated = f" (price of {choice['as_of']})" if choice["as_of"] else ""
         lines.append(f"${choice['per_hour']:,.2f} an hour, {total}: {where}{dated}.")
     if service := cost.get("service"):

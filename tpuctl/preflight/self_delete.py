@@ -19,7 +19,12 @@ _NO_AUTOMATIC_ROLES = "iam.automaticIamGrantsForDefaultServiceAccounts"
 def is_needed(recipe: Recipe) -> bool:
     """Whether the recipe has a limit that only the VM can enforce."""
     by_google = all(capacity in DIALECTS[recipe.tpu.api].shortest_runs for capacity in recipe.tpu.capacity)
-    return bool(recipe.service or recipe.limits.idle or (recipe.limits.lifetime and not by_google))
+    return bool(
+        recipe.service
+        or recipe.limits.idle
+        or recipe.limits.budget
+        or (recipe.limits.lifetime and not by_google)
+    )
 
 
 def check_for_recipe(survey: Survey, recipe: Recipe) -> Check:

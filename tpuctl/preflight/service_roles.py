@@ -62,7 +62,7 @@ def _needs(recipe: Recipe, has_os_login: bool) -> dict[str, str]:
     }
     if recipe.tpu.api == "tpu":
         needed["roles/tpu.admin"] = "tpu.nodes.create"
-    if recipe.limits.lifetime:
+    if recipe.limits.lifetime or recipe.limits.budget:
         needed["roles/compute.publicIpAdmin"] = "compute.addresses.delete"
     if any(secret.version_in("") for secret in recipe.secrets):
         needed[_SECRETS] = "secretmanager.versions.access"

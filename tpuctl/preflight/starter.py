@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from tpuctl.errors import RecipeError
 from tpuctl.preflight import fit, memory, sizing
@@ -14,6 +16,7 @@ from tpuctl.preflight.prices import Prices
 from tpuctl.preflight.support import Support
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.serve import Server
+from tpuctl.recipe.server_args import Args
 
 _NOTES = {  # by how a type's name starts
     "v5p": "vLLM calls its support for v5p experimental.",
@@ -46,7 +49,7 @@ def choose(
                 ", or a shorter --context" if fit.types_that_fit(facts, {"max-model-len": 1}, {}) else ""
             )
             raise RecipeError(
-                f"No TPU up to a v6e-32 or a tpu7x-8 holds {server.model}: "
+                f"No TPU up to a v6e-32 or a tpu7x-8 holds {server.label}: "
                 f"its weights are {memory.gib(memory.weight_bytes(facts, {}))}, "
                 f"and its {facts.heads} attention heads must divide evenly among the chips.",
                 f"Choose a quantised or a smaller model{shorter}.",
@@ -82,7 +85,16 @@ def remedy(checks: list[Check], has_context: bool) -> str | None:
     return "Choose another --type, or leave it out."
 
 
-def write(name: str, server: Server, facts: ModelFacts | None, choice: Choice, gated: bool) -> str:
+def write(
+    name: str,
+    server: Server,
+    facts: ModelFacts | None,
+    choice: Choice,
+    gated: bool,
+    folder: Path,
+    parsing: Args,
+) -> str:
+    """Return the text of a recipe that is to lie in `folder`. `parsing` has the flags of its parsers."""
     price = "Its price is unknown."
     if choice.per_hour is not None:
         price = f"About ${choice.per_hour:.2f} an hour on demand."
@@ -100,17 +112,31 @@ def write(name: str, server: Server, facts: ModelFacts | None, choice: Choice, g
         f"  zone: {choice.zone}" if choice.zone else "  # zone: us-east5-a",
         "  # capacity: spot  # cheaper, and Google may take it back",
         "serve:",
-        f"  model: {server.model if server.from_hub else json.dumps(server.model)}",
+        f"  model: {_as_typed(server, folder)}",
         *([f"  revision: {json.dumps(server.revision)}"] if server.revision else []),
         "  # vLLM's flags. Tensor parallelism follows the TPU unless you set it.",
         "  args:",
         f"    # Prompt and answer together, in tokens.{longest}",
         f"    max-model-len: {context}" if context else f"    # max-model-len: {sizing.usual_context(facts)}",
+        *(
+            ["    # Tool calls and reasoning come back in their own fields, and not as text."]
+            if parsing
+            else []
+        ),
+        *(f"    {flag}: {'true' if value is True else value}" for flag, value in parsing.items()),
         *(["# The model is gated: accept its licence on the Hub, and export HF_TOKEN."] if gated else []),
         *(["secrets: [HF_TOKEN]"] if gated else []),
         "limits:",
         "  # The TPU deletes itself after this long. `tpuctl extend 2h` adds to it.",
         "  lifetime: 4h",
         "  # idle: 1h  # or after this long without use",
+        "  # budget: 50  # or at about this many dollars",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _as_typed(server: Server, folder: Path) -> str:
+    if not server.is_local:
+        return server.model if server.from_hub else json.dumps(server.model)
+    path = os.path.relpath(server.label, folder)
+    return json.dumps(path if path.partition("/")[0] in (".", "..") else f"./{path}", ensure_ascii=False)

@@ -10,7 +10,7 @@ from tpuctl.preflight.check import Check
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.preflight.needs import Needs
 from tpuctl.recipe.accelerators import Accelerator
-from tpuctl.recipe.server_args import json_flag, with_json_value
+from tpuctl.recipe.server_args import Args, json_flag, with_json_value
 
 _LOADER = "MODEL_IMPL_TYPE"
 _ATTENTION_BY_DATA = ("sharding", "sharding_strategy", "enable_dp_attention")
@@ -18,8 +18,28 @@ _FLOAT16 = ("float16", "half")
 _COMPANIONS = {  # vLLM refuses to start with one and not the other
     "enable-auto-tool-choice": ("tool-call-parser", "NAME"),
     "enable-log-outputs": ("enable-log-requests", "true"),
+    "lora-modules": ("enable-lora", "true"),
 }
 _OTHER_WEIGHTS = "Use the model's unquantised weights, or an AWQ or FP8 copy."
+
+
+def task_under(args: Args, facts: ModelFacts | None) -> str | None:
+    """Return what vLLM does with a model under these flags."""
+    if args.get("runner") == "generate":
+        return traits.GENERATE
+    if (stated := args.get("convert")) in (traits.EMBED, traits.CLASSIFY):
+        return str(stated)
+    overridden = traits.read_task(
+        traits.read_architectures(json_flag(args, "hf-overrides")), lambda name: None
+    )
+    task = overridden if overridden != traits.GENERATE else facts.task if facts else None
+    return traits.EMBED if task == traits.GENERATE and args.get("runner") == "pooling" else task
+
+
+def modalities_taken(args: Args, facts: ModelFacts | None) -> list[str]:
+    """Return what a model takes besides text under these flags."""
+    kinds = facts.modalities if facts and not args.get("language-model-only") else ()
+    return [kind for kind in kinds if json_flag(args, "limit-mm-per-prompt").get(kind) != 0]
 
 
 @dataclass(frozen=True)
@@ -75,15 +95,7 @@ class Support:
 
     def _task(self) -> None:
         args = self.needs.stated_args
-        own = self.facts and self.facts.task
-        if args.get("runner") == "generate":
-            return
-        if (overridden := traits.read_task(self._overriding, lambda name: None)) != traits.GENERATE:
-            own = overridden
-        stated = args.get("convert", "auto")
-        task = stated if stated in (traits.EMBED, traits.CLASSIFY) else own
-        if task == traits.GENERATE and args.get("runner") == "pooling":
-            task = traits.EMBED
+        task = task_under(args, self.facts)
         if task == traits.LABEL_TOKENS:
             self._warn(f"{self.model} scores each token, and vLLM offers no route for that on a TPU.")
         if task not in (traits.EMBED, traits.CLASSIFY):
@@ -94,7 +106,7 @@ class Support:
                 "than the model was trained to give.",
                 "For reranking, use a model that has none, such as one built on XLM-RoBERTa or Qwen3.",
             )
-        if stated == "auto":
+        if args.get("convert", "auto") == "auto":
             self.needs.set_flag(
                 "convert", task, "a TPU serves only the routes of the task that this flag names"
             )
@@ -186,11 +198,9 @@ class Support:
 
     def _modalities(self) -> None:
         args = self.needs.stated_args
-        kinds = self.facts.modalities if self.facts else ()
-        limits = json_flag(args, "limit-mm-per-prompt")
-        taken = [kind for kind in kinds if limits.get(kind) != 0]
+        taken = modalities_taken(args, self.facts)
         # It is not set unasked: vLLM refuses it when one image is longer than a batch.
-        if taken and not (args.get("disable-chunked-mm-input") or args.get("language-model-only")):
+        if taken and not args.get("disable-chunked-mm-input"):
             self._warn(
                 f"{self.model} takes {' and '.join(taken)} input, which may fail on a TPU when it is split.",
                 "Add --set serve.args.disable-chunked-mm-input=true, with a max-num-batched-tokens that "
@@ -202,15 +212,13 @@ class Support:
         for flag, (needed, value) in _COMPANIONS.items():
             if args.get(flag) and not args.get(needed):
                 self._refuse(f"takes --{flag} only with --{needed}", f"Add --set serve.args.{needed}={value}")
-        if args.get("lora-modules") and not args.get("enable-lora"):
-            self._warn("--lora-modules needs --enable-lora.", "Add --set serve.args.enable-lora=true")
 
     def _adapters(self) -> None:
         needs = self.needs
-        if not needs.stated_args.get("enable-lora"):
+        args = {**needs.stated_args, **needs.args}
+        if not args.get("enable-lora"):
             return
         self._require_pytorch("the JAX loader has no LoRA", falls_back=True)
-        args = {**needs.stated_args, **needs.args}
         in_one_process = needs.variable("TPU_MULTIPROCESS_DP") and not needs.is_on("TPU_MULTIPROCESS_DP")
         is_latent = self.facts and self.facts.attention == traits.LATENT
         splits_attention = is_latent and memory.sharding(args).get(_ATTENTION_BY_DATA[-1])

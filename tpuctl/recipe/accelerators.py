@@ -1,5 +1,6 @@
 """The TPU types that Google Cloud offers."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ FAMILIES = {
             "europe-west4-a", "asia-northeast1-b", "southamerica-west1-a",
         ),
     ),
-    "tpu7x": Family("", 94.75, 96, 2, 2, {8: 960}, ("us-central1-c", "us-central1-ai1a")),
+    "tpu7x": Family("", 94.75, 96, 2, 2, {2: 240, 8: 960}, ("us-central1-c", "us-central1-ai1a")),
 }  # fmt: skip
 _FLEX_START_ZONES = {
     "v5litepod": ("us-west4-a",),
@@ -52,6 +53,7 @@ MACHINE_TYPES = {  # in Compute Engine
     "v6e-1": "ct6e-standard-1t",
     "v6e-4": "ct6e-standard-4t",
     "v6e-8": "ct6e-standard-8t",
+    "tpu7x-2": "tpu7x-standard-1t",
     "tpu7x-8": "tpu7x-standard-4t",
 }
 _IMAGES = "projects/ubuntu-os-accelerator-images/global/images/family"
@@ -103,6 +105,9 @@ def normalise_type(text: str) -> str:
     name = re.sub(r"^v5e(?=\d+$)", "v5litepod-", re.sub(r"^(v6e|v5p|tpu7x)(?=\d+$)", r"\1-", name))
     if flat := re.fullmatch(r"(v6e|v5litepod)-(\d{1,2})x(\d{1,2})", name):  # a topology, as GKE writes it
         name = f"{flat[1]}-{int(flat[2]) * int(flat[3])}"
+    if cube := re.fullmatch(r"(v4|v5p|tpu7x)-(\d{1,2})x(\d{1,2})x(\d{1,2})", name):  # of chips with two cores
+        name = f"{cube[1]}-{2 * math.prod(map(int, cube.groups()[1:]))}"
+    name = next((known for known, machine in MACHINE_TYPES.items() if machine == name), name)
     match = re.fullmatch(r"([a-z][a-z0-9]*)-([1-9][0-9]{0,5})", name)
     if not match:
         raise ValueError(f"{text!r} is not a TPU type; write a generation and a size, such as v6e-4")
@@ -126,6 +131,7 @@ def for_serving() -> list[Accelerator]:
         Accelerator(name, size)
         for name in ("v5litepod", "v6e", "v5p", "tpu7x")
         for size in FAMILIES[name].single_host
+        if (name, size) != ("tpu7x", 2)  # Google is known to offer it only in GKE
     ]
     return [*single, Accelerator("v6e", 16), Accelerator("v6e", 32)]
 

@@ -8,6 +8,7 @@ from typing import Any
 from tpuctl.clock import span
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.section import LaterField
+from tpuctl.recipe.serve import name_of
 
 _OTHER_DURATIONS = ("service.scale_down_after",)
 
@@ -50,7 +51,7 @@ def _known(marked: Any) -> Any:
 
 def _leaves(value: Any, key: str, several: bool) -> Iterator[tuple[str, Any]]:
     if key == "serve" and several:
-        value = {entry["name"] or entry["model"]: entry for entry in value}
+        value = {name_of(entry): entry for entry in value}
     elif key == "serve":
         value = next(iter(value), None)
     if isinstance(value, dict):

@@ -131,6 +131,11 @@ class Install(RecipeSection):
         default=[],
         description="Each is `gs://bucket[/folder]:/path[:ro]` or, for docker, `/host:/container[:ro]`.",
     )
+    gcsfuse_args: Words = Field(
+        default=[],
+        exclude_if=operator.not_,
+        description="More options for gcsfuse, for every bucket of `mounts`.",
+    )
     docker_args: Words = Field(default=[], description="More arguments for `docker run`.")
     files: Annotated[list[Upload], BeforeValidator(as_list)] = Field(
         default=[], description="Files or folders to upload: `local`, `local:remote` or `{from, to}`."
@@ -160,6 +165,10 @@ class Install(RecipeSection):
         if self.method != "docker" and len(self.bucket_mounts) < len(self.mounts):
             raise ValueError(
                 f"`mounts` of the VM's own folders need method docker, but the method is {self.method}"
+            )
+        if self.gcsfuse_args and not (self.bucket_mounts and self.gcsfuse_args[0].startswith("-")):
+            raise ValueError(
+                "`gcsfuse_args` has options, such as --max-conns-per-host=0, for a bucket in `mounts`"
             )
         if self.image and self.version:
             raise ValueError("image and version both choose the image; keep one")

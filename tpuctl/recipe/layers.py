@@ -1,15 +1,17 @@
 """Combining what was typed: defaults.yaml under the recipe, and `--set` over it."""
 
 import contextlib
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tpuctl.errors import RecipeError, UsageError
 from tpuctl.recipe import tree
 from tpuctl.recipe.serve import adopt_flags, adopt_revision
-from tpuctl.recipe.server_args import normalise_args, normalise_flag
+from tpuctl.recipe.server_args import normalise_args, normalise_flag, split_launch_line
 from tpuctl.recipe.tree import Bare, Section, is_null
-from tpuctl.recipe.values import as_list
+from tpuctl.recipe.values import as_list, as_local_source
 
 # Here `--set` takes the value exactly as typed, whatever YAML would make of it.
 _VERBATIM = (["env"], ["tpu", "labels"], ["install", "setup"])
@@ -28,8 +30,13 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
     if isinstance(tpu, dict) and not is_null(tpu.get("zones")):
         zones = tpu["zones"]
         tpu["zones"] = zones.split(",") if isinstance(zones, str) else as_list(zones)
+    if isinstance(recipe.get("env"), list):
+        problems += _env_as_a_mapping(recipe)
     if not is_null(recipe.get("serve")):
         recipe["serve"] = as_list(recipe["serve"])
+        if len(recipe["serve"]) == 1 and isinstance(recipe["serve"][0], dict):  # `env` is for every server
+            with contextlib.suppress(ValueError):
+                _adopt_variables(recipe, recipe["serve"][0])
         for server in recipe["serve"]:
             if isinstance(server, dict):
                 with contextlib.suppress(ValueError):
@@ -37,6 +44,43 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
                     adopt_flags(server)
                 adopt_revision(server)
     return problems
+
+
+def _env_as_a_mapping(recipe: dict[str, Any]) -> list[str]:
+    """Take `env` as Docker or Kubernetes lists it. Return the problems."""
+    origin = getattr(recipe, "origins", {}).get("env")
+    env = Section()
+    problems = []
+    for item in recipe["env"]:
+        if isinstance(item, dict) and item.keys() == {"name", "value"} and isinstance(item["name"], str):
+            name, value = item["name"], item["value"]
+        elif isinstance(item, str) and "=" in item:
+            name, value = item.split("=", 1)
+        else:
+            problems.append(
+                f"{origin}: each item of env is NAME=value; `secrets` passes on a variable of yours"
+            )
+            continue
+        if name in env:
+            problems.append(f"{origin}: env sets {name} twice; keep one")
+        env.put(name, value, origin)
+    recipe["env"] = env
+    return problems
+
+
+def _adopt_variables(recipe: dict[str, Any], server: dict[str, Any]) -> None:
+    """Move what a pasted line sets before its program to `env`. One that disagrees is refused later."""
+    line = server.get("args")
+    env = Section() if is_null(recipe.get("env")) else recipe["env"]
+    if not (isinstance(line, str) and isinstance(env, dict)):
+        return
+    variables, words = split_launch_line(line)
+    if variables and all(env.get(name, value) == value for name, value in variables.items()):
+        origin = getattr(server, "origins", {}).get("args")
+        for name, value in variables.items():
+            _put(env, name, value, origin)
+        _put(recipe, "env", env, origin)
+        server["args"] = shlex.join(words)
 
 
 def fill_defaults(recipe: dict[str, Any], defaults: dict[str, Any], sets: Sequence[str] = ()) -> None:
@@ -126,7 +170,14 @@ def _set_in_server(recipe: dict[str, Any], path: list[str], value: Any, origin: 
     if index >= len(servers) or not isinstance(servers[index], dict):
         raise UsageError(f"{origin}: the recipe has no server number {index}; the first is 0.")
     server = servers[index]
-    if path[0] != "args" or len(path) == 1:
+    if path[0] in ("model", "adapters") and isinstance(value, str):
+        value = type(value)(as_local_source(value, Path.cwd()))  # as the shell completed it
+    if path[0] == "adapters" and len(path) > 1:  # a name may have dots
+        name = ".".join(path[1:])
+        set_path(server, ["adapters", name], value, origin)
+        if is_null(value):
+            del server["adapters"][name]
+    elif path[0] != "args" or len(path) == 1:
         set_path(server, path, value, origin)
     elif isinstance(args := server.setdefault("args", {}), dict):
         try:

@@ -70,8 +70,8 @@ def from_mapping(recipe: Mapping[str, Any], overrides: Overrides, defaults: Path
     return _finish(typed, overrides, "the recipe", Path.cwd())
 
 
-def from_text(text: str) -> Recipe:
-    return _finish(_parse(text, "the recipe"), Overrides(), "the recipe", Path.cwd())
+def from_text(text: str, folder: Path | None = None) -> Recipe:
+    return _finish(_parse(text, "the recipe"), Overrides(), "the recipe", folder or Path.cwd())
 
 
 def from_flags(values: Mapping[str, tuple[str, object]], overrides: Overrides) -> Recipe:

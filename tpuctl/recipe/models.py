@@ -13,7 +13,7 @@ from tpuctl.recipe.serve import Server
 from tpuctl.recipe.service import Service
 from tpuctl.recipe.ssh import Ssh
 from tpuctl.recipe.tpu import Tpu
-from tpuctl.recipe.values import Bucket, Duration, Env, Name, VmFolder, as_list
+from tpuctl.recipe.values import Bucket, Dollars, Duration, Env, Name, VmFolder, as_list
 
 LONGEST_FLEX_START = 7 * 86400
 LONGEST_RUN = 120 * 86400  # of a Compute Engine instance that has a limit
@@ -29,6 +29,11 @@ class Limits(RecipeSection):
         default=None, description="The TPU is deleted this long after its first boot."
     )
     idle: Duration | None = Field(default=None, description="The TPU is deleted after this long without use.")
+    budget: Dollars | None = Field(
+        default=None,
+        exclude_if=lambda budget: budget is None,
+        description="It is deleted once it has cost about this many dollars, at list prices.",
+    )
     enforce: Literal["strict", "best-effort"] = Field(
         default="strict", description="Whether `up` fails when the VM may not delete itself."
     )
@@ -78,12 +83,16 @@ class Recipe(RecipeSection):
     @classmethod
     def _check_it_can_be_a_service(cls, service: Service | None, info: ValidationInfo) -> Service | None:
         fields = info.data
-        if not (service and {"tpu", "serve", "limits", "ssh"} <= fields.keys()):
+        if not (service and {"tpu", "serve", "limits", "ssh", "cache"} <= fields.keys()):
             return service
         if not fields["serve"]:
             raise ValueError("a service needs a model; add `serve`")
         if fields["limits"].idle:
             raise ValueError("`limits.idle` is for one TPU; remove it, and set `replicas: {min: 0, max: N}`")
+        if any(one.is_local for one in _with_adapters(fields["serve"])) and not fields["cache"].bucket:
+            raise ValueError(
+                "replicas cannot fetch a folder from this machine; set `cache.bucket` to hold it"
+            )
         if fields["ssh"].port != 22:
             raise ValueError("the controller's SSH port is 22; remove `ssh.port`")
         service.require_it_suits(fields["tpu"])
@@ -141,6 +150,10 @@ class Recipe(RecipeSection):
         return unique
 
     @property
+    def models_and_adapters(self) -> list[Server]:
+        return _with_adapters(self.serve)
+
+    @property
     def secret_names(self) -> list[str]:
         return [secret.name for secret in self.secrets]
 
@@ -152,3 +165,7 @@ class Recipe(RecipeSection):
     def to_json(self) -> dict[str, Any]:
         """Return the form that is stored, with any fields of a later release."""
         return self.model_dump(mode="json", context=KEEP_LATER_FIELDS)
+
+
+def _with_adapters(servers: list[Server]) -> list[Server]:
+    return [one for server in servers for one in (server, *server.adapter_entries) if one.model]

@@ -10,7 +10,7 @@ from tpuctl.recipe.bench import parse_latency
 from tpuctl.recipe.install import USED_BY
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.server_args import normalise_args
-from tpuctl.recipe.values import as_items, as_list, as_words, parse_duration
+from tpuctl.recipe.values import as_items, as_list, as_words, parse_dollars, parse_duration, parse_gigabytes
 
 _DURATION = r"^\s*(\d+(\.\d+)?\s*[A-Za-z]+\s*)+$"
 
@@ -34,6 +34,8 @@ class _AsTyped(GenerateJsonSchema):
             return {"type": "string", "pattern": r"^\d+(\.\d+)?\s*m?s$"}
         if convert is as_words:
             return {"anyOf": [{"type": "string"}, normal]}
+        if convert in (parse_dollars, parse_gigabytes):
+            return {"type": ["number", "string"]}
         if convert is parse_duration:
             return {"type": "string", "pattern": _DURATION}
         return {"type": ["object", "array", "string", "null"]} if convert is normalise_args else normal
@@ -50,6 +52,7 @@ def json_schema() -> dict[str, Any]:
     tpu["zone"] = {**tpu["zones"], "description": "The same as `zones`."}
     for plain in (top["env"], tpu["labels"]):
         plain["additionalProperties"] = {"type": ["string", "number", "boolean", "null"]}
+    top["env"].update(type=["object", "array"], items={"type": ["string", "object"]})
     for script in sections["Setup"]["properties"].values():
         script["anyOf"].append({"type": "array", "items": {"type": "string"}})
     for field in [*sections["Limits"]["properties"].values(), *sections["Service"]["properties"].values()]:

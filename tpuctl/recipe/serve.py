@@ -1,5 +1,6 @@
 """One entry of the `serve` section."""
 
+import operator
 import re
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -12,6 +13,7 @@ from tpuctl.recipe.server_args import Args, lora_adapters, normalise_args
 from tpuctl.recipe.tree import is_null
 from tpuctl.recipe.values import (
     HUB_URL,
+    LOCAL,
     NOT_INTERPOLATED,
     Model,
     Operand,
@@ -21,6 +23,8 @@ from tpuctl.recipe.values import (
     Words,
     leftover_variable,
     matching,
+    model_source,
+    name_of_source,
 )
 
 # Flags that are fields of the recipe, since tpuctl itself must know their values.
@@ -82,11 +86,43 @@ def _power_of_two(chips: int) -> int:
     return chips
 
 
+def _split_revision(source: str) -> tuple[str, str | None]:
+    """Split `org/adapter@v2`, or a Hub URL, into the repository and its revision."""
+    if url := HUB_URL.fullmatch(source):
+        return url[1], url[2] and unquote(url[2])
+    found = re.fullmatch(r"(\w[\w./-]*)@(\w[\w./-]*)", source, re.ASCII)
+    return (found[1], found[2]) if found else (source, None)
+
+
+def _adapter_source(text: str, info: ValidationInfo) -> str:
+    source, revision = _split_revision(text)
+    return model_source(source, info) + (f"@{revision}" if revision else "")
+
+
+def _check_adapter_names(adapters: dict[str, str]) -> dict[str, str]:
+    for name in adapters:
+        # vLLM reads a pair that has a comma, or a second equals sign, as something else.
+        if not re.fullmatch(r"\w[-\w./:@+]{0,199}", name):
+            raise ValueError(f"{name!r} cannot name an adapter; use letters, digits and - _ . / : @ +")
+    return adapters
+
+
 class Server(RecipeSection):
     model: Model = Field(
-        description="A Hub id or URL, a `gs://` folder, or a path on the VM. `command` may have none."
+        description="A Hub id or URL, a folder here (`./`, `../` or `~/`), a `gs://` folder, "
+        "or an absolute path on the VM. `command` may have none."
     )
-    name: Operand | None = Field(default=None, description="The served name. Default: `model`.")
+    name: Operand | None = Field(
+        default=None, description="The served name. Default: `model`, or the name of a folder here."
+    )
+    adapters: Annotated[
+        dict[str, Annotated[Text, AfterValidator(_adapter_source)]], AfterValidator(_check_adapter_names)
+    ] = Field(
+        default={},
+        exclude_if=operator.not_,
+        description="LoRA adapters by served name, each written as a `model` is. "
+        "A Hub id may end in `@REVISION`.",
+    )
     revision: Operand | None = Field(
         default=None, description="Resolved to a commit at the first `up`. Default: `main`."
     )
@@ -115,16 +151,35 @@ class Server(RecipeSection):
 
     @property
     def served_name(self) -> str:
-        return self.name or self.model
+        return self.name or name_of_source(self.model)
 
     @property
     def adapter_names(self) -> list[str]:
         """The names besides `served_name` that a request may give as its `model`."""
-        return [name for name, _ in lora_adapters(self.args)] if self.kind.is_vllm else []
+        return [*self.adapters, *(name for name, _ in lora_adapters(self.args))] if self.kind.is_vllm else []
+
+    @property
+    def adapter_entries(self) -> list["Server"]:
+        """Each adapter as an entry of its own, since its files get to the VM as a model's do."""
+        sources = {name: _split_revision(source) for name, source in sorted(self.adapters.items())}
+        return [
+            Server.model_construct(name=name, model=model, revision=revision)
+            for name, (model, revision) in sources.items()
+        ]
 
     @property
     def from_hub(self) -> bool:
-        return self.is_downloaded and not self.in_a_bucket
+        return self.is_downloaded and not (self.in_a_bucket or self.is_local)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the model is a folder on the user's machine."""
+        return self.model.startswith(LOCAL)
+
+    @property
+    def label(self) -> str:
+        """The model, as a message names it."""
+        return self.model.removeprefix(LOCAL)
 
     @property
     def in_a_bucket(self) -> bool:
@@ -149,6 +204,10 @@ class Server(RecipeSection):
     def _suits_its_engine(self) -> "Server":
         if self.revision and not self.from_hub:
             raise ValueError("a model given as a path or a bucket has no revision; remove `revision`")
+        if self.adapters and not self.kind.is_vllm:
+            raise ValueError("`adapters` are for `engine: vllm`")
+        if self.adapters and ("lora-modules" in self.args or self.args.get("enable-lora") is False):
+            raise ValueError("tpuctl sets --enable-lora and --lora-modules from `adapters`; remove the flag")
         if self.engine == "command":
             _check_command(self)
         elif self.command or self.health:
@@ -201,3 +260,8 @@ def adopt_revision(server: dict[str, Any]) -> None:
     if is_null(server.get("revision")) or server["revision"] == revision:
         server["model"] = url[1]
         server["revision"] = revision
+
+
+def name_of(entry: dict[str, Any]) -> str:
+    """Return the served name of a stored `serve` entry."""
+    return str(entry["name"] or name_of_source(entry["model"]))

@@ -33,6 +33,10 @@ _SHORT = {
 # What a tutorial puts around the flags: comments, and the shell's redirections, `| tee` and `&`.
 _COMMENT = re.compile(r"""('[^']*'|"(?:[^"\\]|\\.)*")|(?<!\S)#[^\n]*""")
 _ENDING = re.compile(r"(\s{1,9}(\d?>&\d|([&\d]?>>? ?|\|&? ?tee (-a )?)[\w./~-]+|&)){1,4}\s{0,9}\Z")
+_BEFORE_THE_PROGRAM = re.compile(r"[A-Za-z_]\w*=.*|env|export|nohup|exec|&&", re.ASCII | re.DOTALL)
+_PROGRAM = re.compile(
+    r"(vllm serve|python[\d.]*( -u)? -m vllm\.entrypoints\.(openai\.api_server|cli\.main serve)) "
+)
 _DEEPEST_JSON = 32
 
 
@@ -143,14 +147,26 @@ def _is_flag(token: str) -> bool:
     return bool(re.match(r"--|-[a-zA-Z]", token))
 
 
+def split_launch_line(line: str) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that a pasted line sets before its program, and the words of its flags."""
+    words = split_command_line(_ENDING.sub("", _COMMENT.sub(lambda m: m[1] or "", not_too_long(line))))
+    before = list(itertools.takewhile(_BEFORE_THE_PROGRAM.fullmatch, words))
+    variables = dict(word.split("=", 1) for word in before if "=" in word)
+    words = words[len(before) :]
+    if not (program := _PROGRAM.match(" ".join([*words, ""]))):
+        return variables, words
+    words = words[len(program[0].split()) :]
+    return variables, words if not words or _is_flag(words[0]) else ["--model", *words]
+
+
 def _tokens(typed: Any) -> list[str]:
     if is_null(typed):
         return []
     if isinstance(typed, str):
-        words = split_command_line(_ENDING.sub("", _COMMENT.sub(lambda m: m[1] or "", not_too_long(typed))))
-        if words[:2] != ["vllm", "serve"]:
-            return words
-        return words[2:] if not words[2:] or _is_flag(words[2]) else ["--model", *words[2:]]
+        variables, words = split_launch_line(typed)
+        if variables:
+            raise ValueError(f"sets {next(iter(variables))}, which here belongs under `env`")
+        return words
     if not isinstance(typed, list) or not all(isinstance(item, str) for item in typed):
         raise ValueError("write a mapping of flags, a list of words, or one command-line string")
     tokens: list[str] = []

@@ -8,7 +8,17 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from tpuctl.recipe import accelerators
 from tpuctl.recipe.section import RecipeSection
 from tpuctl.recipe.tree import is_null
-from tpuctl.recipe.values import Labels, MountPoint, Project, Text, TpuType, Zone, as_list, matching
+from tpuctl.recipe.values import (
+    Labels,
+    MountPoint,
+    Project,
+    Text,
+    TpuType,
+    Zone,
+    as_list,
+    matching,
+    parse_gigabytes,
+)
 
 Capacity = Literal["on-demand", "spot", "flex-start", "reserved"]
 ResourceName = Annotated[
@@ -40,7 +50,7 @@ class Tpu(RecipeSection):
     not_built = ("topology",)
 
     type: TpuType = Field(
-        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`, `tpu7x-8`; "
+        description="`v6e-1`, `-4`, `-8`; `v5e-1`, `-4`, `-8`; `v5p-8`, `v4-8`, `tpu7x-2`, `-8`; "
         "or a slice such as `v6e-16`. `existing` needs none."
     )
     api: Literal["tpu", "compute"] = Field(
@@ -85,6 +95,11 @@ class Tpu(RecipeSection):
     )
     disks: Annotated[list[Disk], BeforeValidator(as_list)] = Field(
         default=[], description="Data disks that exist: `NAME`, `NAME:/mount[:ro]` or `{name, mount, mode}`."
+    )
+    boot_disk: Annotated[int, BeforeValidator(parse_gigabytes)] | None = Field(
+        default=None,
+        exclude_if=lambda size: size is None,
+        description="Its size, such as `500GB`, with `api: compute`. Default: to suit the weights.",
     )
     labels: Labels = Field(default={}, description="Added to tpuctl's own.")
 
@@ -142,6 +157,10 @@ class Tpu(RecipeSection):
             raise ValueError(
                 f"in Compute Engine, tpuctl makes {', '.join(accelerators.MACHINE_TYPES)}, "
                 f"and no {self.type}{way}"
+            )
+        if self.boot_disk and self.api != "compute":
+            raise ValueError(
+                "the TPU API's boot disk is always 100 GB; use `api: compute`, or add one of `disks`"
             )
         if self.api == "compute" and "reserved" in self.capacity and not self.reservation:
             raise ValueError("Compute Engine needs the reservation's name; set `reservation`")

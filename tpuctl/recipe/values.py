@@ -29,6 +29,7 @@ HUB_URL = re.compile(
     r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^?#]*?)(?:/(?:tree|blob)/(refs/\w+/[^/?#]+|[^/?#]+)[^?#]*)?/?([?#].*)?"
 )
 BUCKET_PATTERN = r"gs://[a-z0-9][-\w.]+[a-z0-9](/[-\w./]*)?"
+LOCAL = "file://"  # before the absolute path of a model on this machine. A bare one is on the VM
 NAME_PATTERN = r"[a-z0-9]([-a-z0-9]{0,38}[a-z0-9])?"
 
 
@@ -46,6 +47,31 @@ def parse_duration(value: Any) -> int:
     if not 1 <= seconds <= 365 * 86400:
         raise ValueError("a duration must be between 1s and 365d")
     return seconds
+
+
+def parse_dollars(value: Any) -> float:
+    found = re.fullmatch(
+        r"\$? *(\d{1,3}(?:,\d{3}){1,2}|\d{1,9})(\.\d{1,9})? *(\$|usd|dollars?)?", str(value).strip().lower()
+    )
+    if not (found and (dollars := float(found[1].replace(",", "") + (found[2] or ""))) >= 0.01):
+        raise ValueError(
+            f"{value!r} is not an amount in dollars, of a cent or more; write it like 50 or 12.50"
+        )
+    return dollars
+
+
+def parse_gigabytes(value: Any) -> int:
+    """Return a disk's size. Google's GB are binary, as gcloud reads them."""
+    found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *(?:([gt])i?b?)?", str(value).strip().lower())
+    size = round(float(found[1]) * (1024 if found[2] == "t" else 1)) if found else 0
+    if not 50 <= size <= 65536:
+        raise ValueError(f"{value!r} is not a size between 50GB and 64TB")
+    return size
+
+
+def parse_patience(text: str) -> int:
+    """Like `parse_duration`, for a wait that may be none at all."""
+    return 0 if re.fullmatch(r"0+ *[a-z]*", text.strip()) else parse_duration(text)
 
 
 def as_list(value: Any) -> Any:
@@ -118,7 +144,22 @@ def _zone(text: str) -> str:
     return zone
 
 
-def _model(text: str) -> str:
+def as_local_source(text: str, folder: Path) -> str:
+    """Return `./x`, `../x` or `~/x` as an absolute `file://` path, and any other text as it is."""
+    if not re.match(r"(\.\.?|~)(/|$)|file:///", text):
+        return text
+    return LOCAL + posixpath.abspath(folder / posixpath.expanduser(text.removeprefix(LOCAL)))
+
+
+def name_of_source(source: str) -> str:
+    """Return the name that a model is served under unless it is given one."""
+    return (posixpath.basename(source).lstrip("-") or "model") if source.startswith(LOCAL) else source
+
+
+def model_source(text: str, info: ValidationInfo) -> str:
+    text = as_local_source(text, (info.context or {}).get("folder", Path()))
+    if text.startswith(LOCAL + "/"):
+        return text
     if text.startswith("gs://"):
         if not re.fullmatch(BUCKET_PATTERN, text):
             raise ValueError(f"{text!r} is not a folder in a bucket, such as gs://my-bucket/models/llama")
@@ -130,7 +171,10 @@ def _model(text: str) -> str:
         raise ValueError(f"the URL names revision {url[2]}, and `revision` another; keep one")
     repo = url[1] if url else text.strip().rstrip("/")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII) or ".." in repo or "--" in repo:
-        raise ValueError(f"{text!r} is neither a Hub id (Qwen/Qwen2-7B-Instruct) nor an absolute path")
+        raise ValueError(
+            f"{text!r} is neither a Hub id (Qwen/Qwen2-7B-Instruct), a folder here (./my-finetune) "
+            "nor an absolute path on the VM"
+        )
     return repo
 
 
@@ -169,12 +213,13 @@ Text = Annotated[AnyText, Field(min_length=1)]
 LocalPath = Annotated[Text, AfterValidator(_beside_the_recipe)]
 Words = Annotated[list[AnyText], BeforeValidator(as_words)]
 Duration = Annotated[int, BeforeValidator(parse_duration)]
+Dollars = Annotated[float, BeforeValidator(parse_dollars)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Name = Annotated[str, matching(NAME_PATTERN, "a name: use at most 40 of a-z, 0-9 and inner hyphens")]
 Project = Annotated[str, matching(r"[a-z0-9][-a-z0-9.:]*", "a project id, such as my-project-123")]
 Zone = Annotated[str, AfterValidator(_zone)]
 TpuType = Annotated[str, AfterValidator(lambda text: text and normalise_type(text))]
-Model = Annotated[AnyText, AfterValidator(_model)]
+Model = Annotated[AnyText, AfterValidator(model_source)]
 Version = Annotated[str, BeforeValidator(_without_v), matching(r"\d[\w.+!]*", "a version, such as 0.32.0")]
 # These become arguments of other programs, where a leading dash would make them options.
 Operand = Annotated[Text, matching(r"[^-].*", "allowed: it starts with a dash")]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tpuctl.recipe.values import leftover_variable
+from tpuctl.recipe.values import LOCAL, leftover_variable
 
 Location = tuple[int | str, ...]
 
@@ -77,7 +77,8 @@ def _leftover_at(location: Location, text: str, recipe: dict[str, Any], defined:
         return _in_a_word(text, _at(recipe, location[:-1])[: int(location[-1])], defined)
     if field in _REQUIREMENTS:  # pip and uv expand ${NAME}, which is how a private URL gets its token
         return _first(_BRACED.sub(lambda found: "x" if found[1] in defined else found[0], text))
-    if field in _LOCAL_PATHS and os.path.exists(text):
+    is_a_local_model = text.startswith(LOCAL) and field.startswith("serve.")
+    if (is_a_local_model or field in _LOCAL_PATHS) and os.path.exists(text.removeprefix(LOCAL)):
         return None
     if field == "install.files.to":  # which is the local file's name unless it is given
         return _first(text.removesuffix(posixpath.basename(_at(recipe, location[:-1])["from"])))

@@ -7,9 +7,39 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from tpuctl.engines.base import SANDBOX_CANNOT
 from tpuctl.sandbox.model import Model, Sampling
 
 Json = dict[str, Any]
+_CONSTRAINTS = ("guided_", "structured_outputs")
+
+
+class Unsupported(ValueError):
+    """vLLM would do this, and the sandbox cannot."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{SANDBOX_CANNOT} {what}. vLLM on a TPU can, with a model that suits it.")
+
+
+def require_plain_text(body: Json) -> None:
+    """Raise if a request asks for more than text, since prose and a 200 would mislead its client."""
+    is_offered = (body.get("tools") or body.get("functions")) and body.get("tool_choice") != "none"
+    if is_offered or body.get("tool_choice") not in (None, "none", "auto"):
+        raise Unsupported("call tools")
+    form = body.get("response_format")
+    if (form and form != {"type": "text"}) or any(body[key] for key in body if key.startswith(_CONSTRAINTS)):
+        raise Unsupported("keep to JSON or a schema")
+    if any(body.get(key) not in (None, False) for key in ("logprobs", "prompt_logprobs", "echo")):
+        raise Unsupported("give log-probabilities or echo a prompt")
+    messages = body.get("messages")
+    contents = (
+        [one.get("content") for one in messages if isinstance(one, dict)]
+        if isinstance(messages, list)
+        else []
+    )
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    if any(isinstance(part, dict) and part.get("type", "text") != "text" for part in parts):
+        raise Unsupported("read images, audio or files")
 
 
 class _TextPart(BaseModel):

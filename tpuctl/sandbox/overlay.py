@@ -1,9 +1,11 @@
 """Changing a recipe so that it runs in the sandbox, and describing each change."""
 
 import importlib.util
+import os
 import re
 import socket
 import sys
+from collections.abc import Collection
 
 from tpuctl.recipe import sharing
 from tpuctl.recipe.accelerators import hosts_of
@@ -14,6 +16,8 @@ from tpuctl.recipe.serve import Server
 from tpuctl.state.record import Record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_NO_ADAPTER = os.devnull  # a path that every VM has
 _STOOD_IN_FOR = ("vllm", "tpu-inference-server")
 _REQUESTS = 8
 _INPUT_TOKENS = 64
@@ -26,14 +30,22 @@ _POTENT = re.compile(
 )
 
 
-def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tuple[Recipe, list[str]]:
+def overlay(
+    recipe: Recipe, existing: Record | None, run_commands: bool, embedders: Collection[str] = ()
+) -> tuple[Recipe, list[str]]:
     """Return the recipe to run, and a line for each thing that was swapped."""
     install = recipe.install
     swaps = [
         f"TPU: a folder and processes on this machine stand in for {recipe.tpu.type}",
         f"install: {install.method} is skipped, and a small CPU server stands in for the real one",
     ]
-    swaps += [f"model: {MODEL} answers under the name {server.served_name}" for server in recipe.serve]
+    models = {
+        server.served_name: EMBEDDER if server.served_name in embedders or server.model == EMBEDDER else MODEL
+        for server in recipe.serve
+    }
+    swaps += [f"model: {model} answers under the name {name}" for name, model in models.items()]
+    if adapters := [name for server in recipe.serve for name in server.adapters]:
+        swaps.append(f"adapters: {', '.join(adapters)} can be asked for, and change no answer")
     if recipe.serve and hosts_of(recipe.tpu.type) > 1:
         skipped = "Ray: skipped. On Linux, `pip install ray` gives a real one"
         swaps.append("Ray: real, on loopback" if _has_ray() else skipped)
@@ -84,7 +96,10 @@ def overlay(recipe: Recipe, existing: Record | None, run_commands: bool) -> tupl
         ports |= dict.fromkeys(names, port or free_port())
     swapped = {
         "install": Install(method="none", check_devices=False).model_copy(update=kept),
-        "serve": [_server(server, ports[server.served_name], run_commands) for server in recipe.serve],
+        "serve": [
+            _server(server, models[server.served_name], ports[server.served_name], run_commands)
+            for server in recipe.serve
+        ],
         "cache": Cache(),
         "tpu": recipe.tpu.model_copy(update={"disks": []}),
         "ssh": recipe.ssh.model_copy(
@@ -125,10 +140,17 @@ def _small(bench: Bench) -> Bench:
     return bench.model_copy(update=smaller)
 
 
-def _server(server: Server, port: int, run_commands: bool) -> Server:
-    small = {"model": MODEL, "name": server.served_name, "revision": None, "download_dir": None}
+def _server(server: Server, model: str, port: int, run_commands: bool) -> Server:
+    adapters = dict.fromkeys(server.adapters, _NO_ADAPTER)
+    small = {
+        "model": model,
+        "name": server.served_name,
+        "revision": None,
+        "download_dir": None,
+        "adapters": adapters,
+    }
     if server.command and run_commands:  # it may not heed $PORT
-        return server.model_copy(update={**small, "model": server.model and MODEL})
+        return server.model_copy(update={**small, "model": server.model and model})
     if server.engine not in _STOOD_IN_FOR:
         server = server.model_copy(update={"engine": "vllm", "command": None, "health": None, "args": {}})
     launcher = server.launcher if run_commands else []

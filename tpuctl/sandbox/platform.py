@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Collection
 
 from tpuctl.errors import UsageError
 from tpuctl.plan.platform import Platform
@@ -25,11 +26,13 @@ class SandboxPlatform(Platform):
     def default_zone(self) -> None:
         return None
 
-    def adapt(self, recipe: Recipe, before: Record | None, run_setup: bool) -> tuple[Recipe, str]:
+    def adapt(
+        self, recipe: Recipe, before: Record | None, run_setup: bool, embedders: Collection[str] = ()
+    ) -> tuple[Recipe, str]:
         require_extra()
         if recipe.service:
             self.haproxy()
-        swapped, swaps = overlay.overlay(recipe, before, run_setup)
+        swapped, swaps = overlay.overlay(recipe, before, run_setup, embedders)
         return swapped, "\n  ".join(["This is the sandbox: no Google Cloud, no TPU and no cost.", *swaps])
 
     def ray_port(self, before: Record | None) -> int | None:

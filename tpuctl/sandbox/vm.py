@@ -14,8 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from tpuctl.agent.controller import ROOT_VARIABLE
-from tpuctl.agent.limits import HOME_VARIABLE
+from tpuctl.agent.limits import HOME_VARIABLE, ROOT_VARIABLE
 from tpuctl.agent.machine import UNPRIVILEGED
 from tpuctl.sandbox import systemd
 

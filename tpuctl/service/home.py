@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+from tpuctl.agent.limits import SPENT_FILE
 from tpuctl.clock import Clock
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import StateError
@@ -26,6 +27,7 @@ class Home:
         self.private = folder / "private"  # also the state folder of the replicas' deployments
         self.proxy = Proxy(folder / "proxy", clock)
         self.loop_lock = self.private / "loop.lock"
+        self.spent_budget = folder / SPENT_FILE  # at which the watchdog deletes the controller
         self.failed_logs = self.private / "failed"  # of the replica that failed last
         self._wanted: tuple[bytes, Wanted] | None = None
 

@@ -59,6 +59,8 @@ class Ledger(Stored):
     preempted: dict[str, float] = {}  # by zone
     events: list[Incident] = []
     usage: list[Usage] = []
+    began_at: float | None = None
+    spent_budget: float | None = None  # it stays spent until it is changed
     totals: dict[str, int] = {}
     counted: dict[str, dict[str, int]] = {}  # how much of each HAProxy process's counters is in the totals
 

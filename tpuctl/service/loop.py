@@ -1,15 +1,17 @@
 """The loop on a service's controller: look, decide, act, and say how it stands."""
 
 import contextlib
+import json
 import math
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Mapping
 
 from tpuctl import errors
+from tpuctl.agent.limits import budget_in, deadline_in
 from tpuctl.deployment.core.context import Context
+from tpuctl.deployment.tpu.budget import as_time
 from tpuctl.errors import StateError, TpuctlError, as_error
 from tpuctl.events import Event
-from tpuctl.service import policy
+from tpuctl.service import allowance, policy
 from tpuctl.service.demand import Demand
 from tpuctl.service.errands import Errands
 from tpuctl.service.home import Home, running_revision
@@ -20,6 +22,7 @@ from tpuctl.service.proxy import ProxyDownError, Traffic
 from tpuctl.service.replicas import Replicas
 from tpuctl.service.upkeep import Upkeep
 from tpuctl.service.wanted import Wanted
+from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Record
 from tpuctl.state.service_report import Progress, ReplicaState, ReplicaStatus
 
@@ -35,13 +38,15 @@ class Loop:
         home: Home,
         replicas: Replicas,
         errands: Errands,
-        read_deadline: Callable[[], datetime | None],
+        read_metadata: Callable[[], Mapping[str, str]],
     ) -> None:
         self._context = context
         self._home = home
         self._replicas = replicas
         self._errands = errands
-        self._read_deadline = read_deadline
+        self._read_metadata = read_metadata
+        self._metadata: Mapping[str, str] = {}  # the controller's own, which has the limits
+        self._budget_ends_at = math.inf
         self.ledger = home.ledger()
         self.progress = Progress()
         self._upkeep = Upkeep(context, home, self.ledger, replicas, errands)
@@ -87,10 +92,10 @@ class Loop:
         self._follow_the_update(wanted, seen, now)
         goal = self._goal(wanted, seen, traffic, now)
         actions = policy.decide(goal, seen, ledger.setbacks, now)
+        self._follow_the_limits(seen, now)
         if now >= self._upkeep.deadline:
-            actions = [
-                Delete(one.id, "The service's lifetime has ended.") for one in seen if one.state != "deleting"
-            ]
+            why = "budget is spent" if now >= self._budget_ends_at else "lifetime has ended"
+            actions = [Delete(one.id, f"The service's {why}.") for one in seen if one.state != "deleting"]
         for action in actions:
             self._upkeep.act(action)
         self._count_usage(seen, now)
@@ -103,14 +108,31 @@ class Loop:
             self._upkeep.tend(replica, records.get(replica), is_healthy)
         self._publish(wanted, goal, seen, traffic, is_quiet=not actions)
 
+    def _follow_the_limits(self, seen: list[Replica], now: float) -> None:
+        """Set the deadline, to which the leases are cut. At a budget, the controller ends last."""
+        ledger = self.ledger
+        ledger.began_at = ledger.began_at or now
+        self._budget_ends_at = math.inf
+        if budget := budget_in(self._metadata):
+            billing = [ledger.members[one.id] for one in seen if _bills(one)]
+            left = allowance.seconds_left(budget, now - ledger.began_at, ledger.usage, billing)
+            if left < 2 * TICK_SECONDS:
+                ledger.spent_budget = budget["dollars"]
+            is_spent = ledger.spent_budget == budget["dollars"]
+            self._budget_ends_at = now if is_spent else now + left
+            if is_spent and not ledger.members:
+                write_atomically(self._home.spent_budget, json.dumps(budget["dollars"]).encode())
+        deadline = deadline_in(self._metadata)
+        self._upkeep.deadline = min(deadline.timestamp() if deadline else math.inf, self._budget_ends_at)
+
     def _send_errands(self) -> None:
-        def take(deadline: datetime | None) -> None:
-            self._upkeep.deadline = deadline.timestamp() if deadline else math.inf
+        def take(metadata: Mapping[str, str]) -> None:
+            self._metadata = metadata
 
         def ignore(_: object) -> None:
             pass
 
-        self._errands.start(("", "deadline"), self._read_deadline, take, ignore, _DEADLINE_SECONDS)
+        self._errands.start(("", "deadline"), self._read_metadata, take, ignore, _DEADLINE_SECONDS)
         self._errands.start(("", "sync"), self._home.proxy.sync, ignore, ignore, 60)
         self._upkeep.look_for_strays()
 
@@ -210,7 +232,7 @@ class Loop:
 
     def _count_usage(self, seen: list[Replica], now: float) -> None:
         for one in seen:
-            if one.may_bill and one.state not in ("queued", "provisioning", "deleting"):
+            if _bills(one):
                 self.ledger.note_usage(self.ledger.members[one.id], now - (self._ticked_at or now), now)
         self._ticked_at = now
 
@@ -245,6 +267,7 @@ class Loop:
             is_halted=ledger.is_halted,
             failure=ledger.failure,
             shortage=_no_tpu(refusals).message if refusals else None,
+            budget_ends_at=as_time(self._budget_ends_at),
         )
         self._home.save(self.progress)
 
@@ -258,6 +281,10 @@ class Loop:
             detail=member.trouble
             or (None if member.joined_at or member.is_deleting else self._details.get(seen.id)),
         )
+
+
+def _bills(replica: Replica) -> bool:
+    return replica.may_bill and replica.state not in ("queued", "provisioning", "deleting")
 
 
 def _state(member: Member, record: Record | None, is_healthy: bool) -> ReplicaState:

@@ -61,7 +61,7 @@ def replica_recipe(
             "service": None,
             "tpu": recipe.tpu.model_copy(update={**tpu, **unreserved}),
             "ssh": recipe.ssh.model_copy(update={"via": "internal", "key_file": None}),
-            "limits": recipe.limits.model_copy(update=times),
+            "limits": recipe.limits.model_copy(update={**times, "budget": None}),
         }
     )
 

@@ -15,7 +15,7 @@ from tpuctl.recipe.loader import reload
 from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.service import Service
 from tpuctl.service.placing import Offer
-from tpuctl.state.record import Exposure, Incident, Pin, Stored
+from tpuctl.state.record import FOLDER_PIN, Exposure, Incident, Pin, Stored
 
 FORMAT = 1
 _NOT_OF_A_REPLICA = ("name", "service", "limits", "bench", "ssh")
@@ -117,4 +117,5 @@ def _fingerprint(plan: Plan) -> str:
     files = [upload["to"] for upload in recipe["install"]["files"]]  # their sources differ by machine
     secrets = [(secret.name, secret.version_in("")) for secret in plan.requested.secrets]
     own = {"tpu": tpu, "install": {**recipe["install"], "files": files}, "secrets": secrets}
-    return fingerprint({**recipe, **own}, list(plan.upload_digests), plan.run_setup)
+    folders = [pin.value["files"] for key, pin in sorted(plan.pins.items()) if key.startswith(FOLDER_PIN)]
+    return fingerprint({**recipe, **own}, list(plan.upload_digests), plan.run_setup, *folders)

@@ -43,12 +43,12 @@ class Sftp(paramiko.SFTPClient):
                     if len(piece) < PIECE_BYTES:  # the later replies would leave a gap
                         break
 
-    def write_pieces(self, path: str, pieces: Iterable[bytes], sync: bool = True) -> None:
+    def write_pieces(self, path: str, pieces: Iterable[bytes], sync: bool = True, start: int = 0) -> None:
         """Write a file that only its owner can read. With `sync`, it is on the disk when this returns."""
         with self._opened(path, _TO_WRITE) as handle:
 
             def requests() -> Iterator[tuple[Any, ...]]:
-                offset = 0
+                offset = start
                 for piece in pieces:
                     yield CMD_WRITE, handle, int64(offset), piece
                     offset += len(piece)

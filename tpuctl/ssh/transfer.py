@@ -9,7 +9,7 @@ import os
 import posixpath
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -85,6 +85,39 @@ def upload(connection: Connection, local: Path, remote: str) -> Copied:
         copy.upload(local, target)
 
     return _run(connection, f"{local} to {remote}", work)
+
+
+def resume(
+    connection: Connection, files: Mapping[str, Path], sizes: Mapping[str, int], go_on: Callable[[int], bool]
+) -> None:
+    """Add to each remote file what it lacks of its local one, for as long as `go_on` says.
+
+    That gets the number of bytes which are still to be sent.
+    """
+
+    def work(copy: _Copy) -> None:
+        starts = {}
+        for remote in files:
+            with contextlib.suppress(FileNotFoundError):  # it was whole, and the VM has moved it
+                starts[remote] = copy.sftp.stat(remote).st_size or 0
+        left = sum(sizes[remote] - start for remote, start in starts.items())
+
+        def pieces(file: BinaryIO, end: int) -> Iterator[bytes]:
+            nonlocal left
+            while file.tell() < end and go_on(left):
+                if not (piece := file.read(min(PIECE_BYTES, end - file.tell()))):
+                    raise OSError(f"{file.name} has become shorter")
+                left -= len(piece)
+                yield piece
+
+        for remote, start in starts.items():
+            if start < sizes[remote] and go_on(left):
+                with files[remote].open("rb") as file:
+                    file.seek(start)
+                    wanted = copy.while_wanted(pieces(file, sizes[remote]))
+                    copy.sftp.write_pieces(remote, wanted, sync=False, start=start)
+
+    _run(connection, "the weights to the VM", work).require_all()
 
 
 def download(connection: Connection, remote: str, local: Path) -> Copied:
@@ -209,7 +242,7 @@ class _Copy:
                 failed.pop()
 
     def put(self, file: BinaryIO, remote: str, mode: int) -> None:
-        pieces = self._while_wanted(iter(lambda: file.read(PIECE_BYTES), b""))
+        pieces = self.while_wanted(iter(lambda: file.read(PIECE_BYTES), b""))
         there = self.mode_of(remote)
         if stat.S_ISDIR(there):
             raise OSError(f"{remote} is a folder on the VM")
@@ -263,7 +296,7 @@ class _Copy:
         self.copied.warnings.append(f"{local} is left out: on the VM {file_tree.WHY_LEFT_OUT[kind]}.")
 
     def _get(self, remote: str, local: Path, mode: int, size: int) -> None:
-        pieces = self._while_wanted(self.sftp.read_pieces(remote, size))
+        pieces = self.while_wanted(self.sftp.read_pieces(remote, size))
         if local.exists() and not local.is_file():  # a device must not be replaced, and a folder is refused
             with local.open("wb") as file:
                 file.writelines(pieces)
@@ -281,7 +314,7 @@ class _Copy:
                 draft.unlink(missing_ok=True)
         self.copied.files += 1
 
-    def _while_wanted(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    def while_wanted(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
         for piece in pieces:
             self._require_wanted()
             yield piece

@@ -13,7 +13,7 @@ from tpuctl.errors import StateError, UsageError
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe.loader import reload, reload_server
 from tpuctl.recipe.models import Recipe
-from tpuctl.recipe.serve import Server
+from tpuctl.recipe.serve import Server, name_of
 from tpuctl.recipe.ssh import Via
 
 FORMAT = 1
@@ -30,7 +30,8 @@ LoginMethod = Literal["metadata", "os-login", "either"]
 Prose = Annotated[str, PlainSerializer(masking.masked, when_used="json")]
 Condition = Literal["dead", "expired"]
 # deleted: by this machine, while it lived. removed: by something else, and not by a limit.
-EndKind = Literal["preempted", "failed", "lifetime", "idle", "claim", "removed", "deleted"]
+EndKind = Literal["preempted", "failed", "lifetime", "idle", "claim", "budget", "removed", "deleted"]
+FOLDER_PIN = "folder:"  # before the source of a local model, in the key of the pin that lists its files
 # What the VM keeps of the record, for other machines.
 APPLIED_FIELDS = (
     "requested_json", "effective_json", "pins", "model_facts", "servers", "loaded", "unloaded",
@@ -77,6 +78,7 @@ class Attempt(Stored):
     accelerator: str | None = None  # once the record has another
     ready_at: datetime | None = None
     end: End | None = None
+    budget_ends_at: datetime | None = Field(default=None, exclude_if=lambda at: at is None)
     was_left: bool = False  # a borrowed one has nothing of ours any more, but perhaps the key
     is_replica: bool = Field(default=False, exclude_if=lambda is_so: not is_so)  # of a service being deleted
 
@@ -392,6 +394,15 @@ class Record(Stored):
         return cast(int | None, self.effective_json["limits"].get("idle"))
 
     @property
+    def budget(self) -> float | None:
+        return cast(float | None, self.effective_json["limits"].get("budget"))
+
+    @property
+    def budget_ends_at(self) -> datetime | None:
+        """When the present TPU will have used the budget up. For a service, at its latest rate."""
+        return self.current.budget_ends_at if self.current and self.budget else None
+
+    @property
     def claim_limit(self) -> int | None:
         return cast(int | None, self.effective_json["limits"].get("claim"))
 
@@ -415,6 +426,17 @@ class Record(Stored):
     @property
     def model_names(self) -> list[str]:
         return list(self.model_ports)
+
+    @property
+    def folder_pins(self) -> dict[str, Any]:
+        """The files of each local model and adapter, by the key of its pin."""
+        return {key: pin.value["files"] for key, pin in self.pins.items() if key.startswith(FOLDER_PIN)}
+
+    @property
+    def adapter_bases(self) -> dict[str, str]:
+        """The served name of each adapter's model, by the adapter's."""
+        entries = self.effective_json["serve"]
+        return {name: name_of(entry) for entry in entries for name in entry.get("adapters", {})}
 
     @property
     def secret_sources(self) -> list[str]:
@@ -499,8 +521,3 @@ class Record(Stored):
             f"The record of {self.name} was made anew while this command ran, and lacks {resource_id}.",
             f"To be sure that nothing is left: tpuctl down {self.id} --force",
         )
-
-
-def name_of(entry: dict[str, Any]) -> str:
-    """Return the served name of a stored `serve` entry."""
-    return str(entry["name"] or entry["model"])

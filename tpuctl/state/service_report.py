@@ -33,6 +33,7 @@ class Progress(Stored):
     is_halted: bool = False  # it buys no more TPUs
     failure: dict[str, Any] | None = None  # of the wanted revision, as an error's JSON
     shortage: str | None = None  # why replicas are missing, once every place has refused
+    budget_ends_at: datetime | None = None  # at the present rate
 
 
 class Report(Progress):

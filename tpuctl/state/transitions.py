@@ -11,6 +11,7 @@ from tpuctl.agent.limits import deadline_in, settings_in
 from tpuctl.cloud.provider import Node, Resource, ResourceState, Rule
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.recipe.models import Recipe
+from tpuctl.recipe.serve import name_of
 from tpuctl.state import deadlines
 from tpuctl.state.record import (
     APPLIED_FIELDS,
@@ -35,7 +36,6 @@ from tpuctl.state.record import (
     State,
     Usage,
     Withdrawal,
-    name_of,
 )
 from tpuctl.state.service_report import Report
 
@@ -101,6 +101,7 @@ def note_incidents(record: Record, incidents: Sequence[Incident]) -> None:
 def note_service_report(record: Record, report: Report) -> None:
     """Keep its events and its replicas' hours, which are lost with the controller."""
     note_incidents(record, report.events)
+    note_budget(record, report.budget_ends_at)
     if record.service and record.hosts and report.seen_at:
         running = [
             Usage(accelerator=one.accelerator, zone=one.zone, capacity=one.capacity)
@@ -214,7 +215,11 @@ def note_end(record: Record, resource_id: str, end: End) -> None:
         return
     was_seen_late = end.kind in ("preempted", "failed") and record.deadline_has_passed(end.at)
     attempt.end = end.model_copy(update={"billed_until": record.deadline}) if was_seen_late else end
-    if end.kind in ("removed", "idle", "lifetime") and not attempt.withdrawn and record.intent == "up":
+    if (
+        end.kind in ("removed", "idle", "lifetime", "budget")
+        and not attempt.withdrawn
+        and record.intent == "up"
+    ):
         record.recovering = False
 
 
@@ -374,6 +379,11 @@ def note_limits(record: Record, deadline: datetime | None, enforced_by: str | No
     record.enforced_by = enforced_by
 
 
+def note_budget(record: Record, ends_at: datetime | None) -> None:
+    if record.current:
+        record.current.budget_ends_at = ends_at
+
+
 def note_extension(record: Record, change: DeadlineChange, deadline: datetime | None) -> None:
     record.deadline = deadline
     record.deadline_changes = deadlines.merged(record.deadline_changes, [change])
@@ -441,7 +451,7 @@ def set_recipe(record: Record, requested: Recipe, effective: Recipe, in_the_file
             attempt.accelerator = attempt.accelerator or record.accelerator
     record.accelerator = effective.tpu.type
     record.ssh_user = effective.ssh.user
-    served = record.model_names
+    served = [*record.model_names, *record.adapter_bases]
     record.loaded = [name for name in record.loaded if name in served and name not in in_the_file]
     record.unloaded = [entry for entry in record.unloaded if name_of(entry) not in served]
 
@@ -496,11 +506,18 @@ def load_model(record: Record, requested: Recipe, effective: Recipe, servers: Se
     record.revision_on_a_vm = record.revision
 
 
+def change_adapters(record: Record, requested: Recipe, effective: Recipe, loaded: str | None) -> None:
+    """Store the recipe with one adapter more, which is the `loaded` one, or one fewer."""
+    record.loaded = [*record.loaded, *filter(None, [loaded])]
+    set_recipe(record, requested, effective)
+    record.revision_on_a_vm = record.revision
+
+
 def unload_model(record: Record, name: str) -> None:
     """Remove a model, and keep its entry so that it can be loaded again by its name."""
     entry = next(entry for entry in record.requested_json["serve"] if name_of(entry) == name)
     record.unloaded = [*(other for other in record.unloaded if name_of(other) != name), entry]
-    record.loaded = [other for other in record.loaded if other != name]
+    record.loaded = [other for other in record.loaded if other not in (name, *entry.get("adapters", {}))]
     record.servers = [server for server in record.servers if server.name != name]
     record.pins.pop(f"chips:{name}", None)
     record.revision = record.revision_on_a_vm = record.revision + 1
@@ -541,7 +558,11 @@ def update_from_vm(record: Record, applied: Mapping[str, Any]) -> None:
         record.uploaded_elsewhere = True
     requested = _with_own_parts(theirs.requested_json, record.requested_json)
     effective = _with_own_parts(theirs.effective_json, record.effective_json)
-    if (requested, effective) == (record.requested_json, record.effective_json):
+    if (requested, effective, theirs.folder_pins) == (
+        record.requested_json,
+        record.effective_json,
+        record.folder_pins,
+    ):
         return
     record.requested_json = requested
     record.effective_json = effective

@@ -15,6 +15,7 @@ POOLING = {
     "embed": ("/v1/embeddings", {"data": [{"embedding": [0.6, 0.8]}]}),
     "classify": ("/classify", {"data": [{"probs": [0.1, 0.2, 0.7]}]}),
 }
+ADAPTERS = dict(word.split("=", 1) for word in sys.argv if "--lora-modules" in sys.argv and "=/" in word)
 
 
 def option(name):
@@ -40,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         weights = sorted(os.listdir(model())) if os.path.isdir(model()) else None
         if "--no-model-list" not in sys.argv:
             facts["data"] = [{"id": option("--served-model-name"), "root": model()}]
-        self.answer(200, json.dumps({**facts, "weights": weights, "cwd": os.listdir()}))
+        self.answer(200, json.dumps({**facts, "weights": weights, "adapters": ADAPTERS, "cwd": os.listdir()}))
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -48,7 +49,11 @@ class Handler(BaseHTTPRequestHandler):
         while "wait_for" in request and not os.path.exists(request["wait_for"]):
             open(request["wait_for"] + ".waiting", "w").close()
             time.sleep(0.05)
-        if "--fail-requests" in sys.argv:
+        if self.path.endswith("_lora_adapter") and os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
+            ADAPTERS.pop(request["lora_name"], None)
+            ADAPTERS.update({request["lora_name"]: request["lora_path"]} if "lora_path" in request else {})
+            self.answer(200, "Success")
+        elif "--fail-requests" in sys.argv:
             self.answer(500, "the engine is unwell")
         elif "--convert" in sys.argv:
             route, reply = POOLING[option("--convert")]

@@ -32,6 +32,10 @@ def of_vanished(record: Record, attempt: Attempt, deletion: Deletion | None, now
         return End(at=at, kind="removed", reason=f"The TPU was deleted by {by}.", by=by)
     could_be_idle = _has_passed(record.idle_limit, _last_use(record, attempt), at)
     idle = f"limits.idle, after {span(record.idle_limit or 0)} without use"
+    spent_at = attempt.budget_ends_at
+    if spent_at and spent_at <= at + _SLACK and not (record.deadline and record.deadline < spent_at):
+        reason = f"Its budget of ${record.budget or 0:,.2f} was spent (limits.budget)."
+        return End(at=at if deletion else spent_at, kind="budget", reason=reason)
     if (deadline := record.deadline) and deadline <= at + _SLACK and not (deletion and at > deadline + _LATE):
         reason = f"Its lifetime ended at {rfc3339(deadline)} (limits.lifetime)."
         if could_be_idle and not deletion:
@@ -47,7 +51,9 @@ def of_vanished(record: Record, attempt: Attempt, deletion: Deletion | None, now
         until = None if deletion else _after(record.claim_limit, attempt.granted_at)
         return End(at=at, kind="claim", reason=reason, billed_until=until)
     who = f"by {by}" if by else "by another machine, or outside tpuctl"
-    if record.is_shared or record.attached:
+    if record.service and record.budget:  # its replicas may have spent it sooner than was last seen
+        who += ", unless limits.budget ended it"
+    elif record.is_shared or record.attached:
         who += ", unless a limit that another machine had set ended it"
     return End(at=at, kind="removed", reason=f"The TPU was deleted {who}.", by=by)
 

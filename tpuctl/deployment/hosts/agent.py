@@ -109,6 +109,10 @@ class Agent:
             self._call("serve", _STOP_SECONDS, servers=servers, restart=restart, keep=keep)["started"]
         )
 
+    def due_servers(self, servers: list[ServerSpec], restart: bool) -> list[str]:
+        """Return the healthy servers that `serve` would stop to run these alone."""
+        return list(self._call("due_servers", servers=servers, restart=restart)["names"])
+
     def adopt(self, spec: ServerSpec) -> None:
         """Count a running server as started from `spec`, after it has loaded or unloaded a model."""
         self._call("adopt", spec=spec)

@@ -31,6 +31,7 @@ BOOT_SECONDS = 600.0
 _KEY_SECONDS = 180  # for the guest agent to create the user, and to replace the image's host keys
 _IMPORT_SECONDS = 15  # for OS Login to know a new key
 _DOUBT_SECONDS = 30  # of refusals, after which the other way of logging in is tried too
+_QUIET_SECONDS = 60
 _THREADS = 16
 _CALL_TRIES = 4
 
@@ -94,7 +95,8 @@ class Vm:
             if not (self._patience or isinstance(problem, KeyRefusedError)):
                 break
             if on_wait:
-                on_wait(f"waiting for the VM: {problem.message}")
+                is_usual = waited < _QUIET_SECONDS  # a VM that boots resets connections and refuses keys
+                on_wait("waiting for the VM" if is_usual else f"waiting for the VM: {problem.message}")
         problem.hint = problem.hint or self._hint(problem)
         raise problem
 

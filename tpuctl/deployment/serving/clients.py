@@ -14,9 +14,10 @@ from typing import IO, Any
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.errors import UsageError
 from tpuctl.plan import secret_values
-from tpuctl.plan.resolved import model_pin
+from tpuctl.plan.resolved import Resolved, model_pin
+from tpuctl.preflight.model_traits import CLASSIFY, EMBED
 from tpuctl.recipe.serve import Server
-from tpuctl.state.record import ServerRecord
+from tpuctl.state.record import Record, ServerRecord
 
 PLACEHOLDER_KEY = "not-needed"
 _KEY = "VLLM_API_KEY"
@@ -30,11 +31,12 @@ def api_key(deployment: Deployment) -> str | None:
 
 
 def served(deployment: Deployment, name: str | None) -> ServerRecord:
-    """Return the server with this served name, or with no name the first."""
+    """Return the server with this served name or adapter, or with no name the first."""
     record = deployment.record
-    if found := [server for server in record.servers if name in (None, server.name)]:
+    base = record.adapter_bases.get(name or "", name)
+    if found := [server for server in record.servers if base in (None, server.name)]:
         return found[0]
-    names = ", ".join(server.name for server in record.servers)
+    names = ", ".join([*(server.name for server in record.servers), *record.adapter_bases])
     raise UsageError(
         f"{record.name} serves no model{f' called {name}' if name else ''}.",
         f"It has: {names}." if names else "Look with: tpuctl status <id>",
@@ -48,10 +50,17 @@ def entry_of(deployment: Deployment, name: str | None) -> Server:
     return next(server for server in servers if server.served_name == wanted)
 
 
+def pooling_route(record: Record) -> str | None:
+    """Return the route of the first model, if it embeds or classifies in place of generating text."""
+    recipe = record.requested
+    task = Resolved.of_record(record, recipe).task_of(recipe.serve[0]) if recipe.serve else None
+    return {EMBED: "/v1/embeddings", CLASSIFY: None if record.sandbox else "/classify"}.get(task or "")
+
+
 def endpoint_variables(deployment: Deployment, url: str, model: str | None = None) -> dict[str, str]:
     server = entry_of(deployment, model)
     tokenizer = server.args.get("tokenizer")
-    name = server.served_name
+    name = model or server.served_name
     pin = None if tokenizer else deployment.record.pins.get(model_pin(server)[0])
     return {
         "OPENAI_BASE_URL": url,
@@ -59,7 +68,7 @@ def endpoint_variables(deployment: Deployment, url: str, model: str | None = Non
         "OPENAI_API_KEY": PLACEHOLDER_KEY,
         "OPENAI_MODEL": name,
         "TPUCTL_MODEL": name,
-        "TPUCTL_TOKENIZER": str(tokenizer or server.model),
+        "TPUCTL_TOKENIZER": str(tokenizer or server.label),
         "TPUCTL_TOKENIZER_REVISION": pin.value["commit"] if pin else "main",
     }
 

@@ -1,6 +1,6 @@
 """The gateway on the VM: its routes, and its side for other machines."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tpuctl.agent.messages import ExposureChange, GatewayReply, Route
@@ -17,6 +17,8 @@ from tpuctl.state import transitions
 from tpuctl.state.files import write_atomically
 from tpuctl.state.record import Exposure, Record
 
+_CLOSED_SECONDS = 15
+
 
 def route(
     deployment: Deployment,
@@ -24,10 +26,12 @@ def route(
     servers: Sequence[Server],
     keep: bool = True,
     change: ExposureChange | None = None,
+    closed: Collection[str] = (),
 ) -> GatewayReply:
     """Lead the endpoint to these servers, through a gateway if they need one.
 
     `keep`: a gateway stays even if it is not needed.
+    `closed`: these served names take no new requests, for a little while from now.
     """
     models: dict[str, Route] = {
         name: {
@@ -41,6 +45,9 @@ def route(
         for server in servers
         for name in (server.served_name, *server.adapter_names)
     }
+    for model in models.values():
+        if model["of"] in closed:
+            model["closed_for"] = _CLOSED_SECONDS
     change = change or {}
     reply = head.agent.gateway({"models": models, "keep": keep, **change})
     if reply["port"] != deployment.record.gateway_port:

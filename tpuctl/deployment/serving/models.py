@@ -1,11 +1,13 @@
 """Loading and unloading a model, while the others go on serving."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import applied, gateway, setup
+from tpuctl.deployment.serving.drain import drain
 from tpuctl.deployment.serving.serve import Serving, records_of
 from tpuctl.engines.base import Call
 from tpuctl.engines.registry import engine_of
@@ -46,14 +48,14 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan) -> None:
     *others, new = plan.effective.serve
     head = hosts.head
     running = [server.task for server in deployment.record.servers]
-    deadline = deployment.clock.monotonic() + plan.effective.limits.ready
-    serving = Serving(deployment, resolved, hosts, deadline)
+    serving = Serving(deployment, resolved, hosts, math.inf)
     records = records_of(plan.effective.serve, deployment.record)
     joins = records[-1].task in running
     applied.take_turn(deployment, head, plan)
     try:
-        root, results = setup.fetch_weights(
-            deployment, resolved, hosts, host_plan.weights_step(new), deadline
+        root, results = setup.fetch_weights(deployment, resolved, hosts, [new, *new.adapter_entries])
+        serving = Serving(
+            deployment, resolved, hosts, deployment.clock.monotonic() + plan.effective.limits.ready
         )
         spec = next(
             s for s in host_plan.server_specs(resolved, root, results) if s["name"] == records[-1].task
@@ -61,7 +63,7 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan) -> None:
         if joins:
             with deployment.step("load", "Load"):
                 call = engine_of(new).load(new, host_plan.weights_path(new, results))
-                _tell(head, spec["name"], call, resolved)
+                tell(head, spec["name"], call, resolved)
         else:
             serving.start_beside([spec], running)
         records[-1].verified_run = serving.await_ready(new, records[-1])
@@ -73,9 +75,9 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan) -> None:
         with contextlib.suppress(TpuctlError):
             gateway.route(deployment, head, others)
             serving.start_beside([], running)
-            _forget_weights(head, new, others)
+            forget_weights(head, new, others)
             if joins:
-                _tell(head, records[-1].task, engine_of(new).unload(new), resolved)
+                tell(head, records[-1].task, engine_of(new).unload(new), resolved)
         raise
     deployment.apply(transitions.load_model, plan.requested, plan.effective, records)
     head.agent.remember(deployment.record.applied())
@@ -93,7 +95,7 @@ def unload(deployment: Deployment, hosts: Hosts, name: str, patience: float) -> 
     )
     applied.take_turn(deployment, head, Plan.of(deployment.record.requested, before=deployment.record))
     try:
-        _drain(deployment, head, resolved, leaving, patience)
+        drain(deployment, head, staying, [leaving], patience, "--timeout")
     except BaseException:
         with contextlib.suppress(TpuctlError):
             gateway.route(deployment, head, before)
@@ -103,44 +105,28 @@ def unload(deployment: Deployment, hosts: Hosts, name: str, patience: float) -> 
     with deployment.step("unload", "Unload") as line:
         tasks = [server.task for server in deployment.record.servers]
         head.agent.serve([], keep=tasks)
-        _forget_weights(head, leaving, resolved.recipe.serve)
+        forget_weights(head, leaving, resolved.recipe.serve)
         if task in tasks:
             status = head.agent.status()
             results = {name: state["result"] for name, state in status["steps"].items() if "result" in state}
-            _tell(head, task, engine_of(leaving).unload(leaving), resolved)
+            tell(head, task, engine_of(leaving).unload(leaving), resolved)
             head.agent.adopt(host_plan.server_specs(resolved, status["root"], results)[0])
         line.outcome = name
 
 
-def _drain(deployment: Deployment, head: Vm, resolved: Resolved, leaving: Server, patience: float) -> None:
-    """Wait for a model's requests to end. The server is asked too: some may have passed no gateway."""
-    with deployment.step("drain", "Drain") as line:
-        for _ in deployment.clock.polls(patience, slowest=0.5):
-            passing = gateway.route(deployment, head, resolved.recipe.serve)["running"].get(
-                leaving.served_name, 0
-            )
-            read = head.agent.gauges(engine_of(leaving).idle_gauges, server=host_plan.task_name(leaving))
-            # With neither a gateway nor metrics, an open connection is all the sign that there is.
-            is_unread = not (engine_of(leaving).idle_gauges and read["metrics"])
-            is_opaque = is_unread and not (deployment.record.gateway_port or resolved.recipe.serve)
-            direct = read.get("connections", 0) if is_opaque else sum(read["metrics"].values())
-            if not (left := int(max(passing, direct))):
-                return
-            line.progress(f"{left} requests are running")
-        line.outcome = f"{left} requests are cut off"
-        deployment.context.warn(f"{left} requests were still running at the end of --timeout.")
-
-
-def _tell(head: Vm, task: str, call: Call | None, resolved: Resolved) -> None:
+def tell(head: Vm, task: str, call: Call | None, resolved: Resolved, done: Collection[int] = (200,)) -> None:
+    """Send a server a call that changes what it serves. `done` has the statuses that will do."""
     assert call
     answer = head.agent.request(task, call.path, call.body, resolved.recipe.limits.ready)
-    if answer["status"] != 200:
+    if answer["status"] not in done:
         raise ServerError(
             f"{call.path} answered {answer['status']}: {answer['text'][:500]}", "Look with: tpuctl logs <id>"
         )
 
 
-def _forget_weights(head: Vm, server: Server, others: list[Server]) -> None:
+def forget_weights(head: Vm, server: Server, others: list[Server]) -> None:
     """Forget a model's weights step, unless another uses it. The files stay, for the next load."""
-    if host_plan.weights_step(server) not in map(host_plan.weights_step, others):
-        head.agent.forget_step(host_plan.weights_step(server))
+    in_use = [host_plan.weights_step(one) for other in others for one in (other, *other.adapter_entries)]
+    for name in map(host_plan.weights_step, [server, *server.adapter_entries]):
+        if name not in in_use:
+            head.agent.forget_step(name)

@@ -1,5 +1,6 @@
 """Starting the servers, and waiting until each has really answered."""
 
+import copy
 import json
 
 from tpuctl.agent.messages import StatusReport
@@ -9,6 +10,7 @@ from tpuctl.deployment.hosts import explain, failure_setting
 from tpuctl.deployment.hosts.logs import LogSource
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import applied, cluster, gateway, identity
+from tpuctl.deployment.serving.drain import drain
 from tpuctl.engines.base import NO_SUCH_ROUTE
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import ServerError, TpuctlError
@@ -44,6 +46,7 @@ class Serving:
         servers = self._resolved.recipe.serve
         self._resolved.working = self._working_servers()
         self._specs = host_plan.server_specs(self._resolved, root, results)
+        self._drain(restart)
         records = records_of(servers, self._deployment.record)
         self._deployment.apply(
             transitions.set_servers, records, self._resolved.pins.used, self._resolved.facts
@@ -59,6 +62,25 @@ class Serving:
             self._deployment.apply(
                 transitions.note_answered, recorded.name, self.await_ready(server, recorded)
             )
+
+    def _drain(self, restart: bool) -> None:
+        """Let the servers that are about to be stopped finish their requests."""
+        plan = self._resolved.plan
+        before = plan.before
+        if not (
+            plan.drain_seconds
+            and before
+            and before.has_recipe
+            and self._deployment.record.was_ready_in(before)
+        ):
+            return
+        specs = copy.deepcopy(self._specs)
+        if self._cluster and specs:
+            specs[0]["env"] |= self._cluster.environment(0)
+        due = self._head.agent.due_servers(specs, restart)
+        running = before.effective.serve
+        if leaving := [server for server in running if host_plan.task_name(server) in due]:
+            drain(self._deployment, self._head, running, leaving, plan.drain_seconds, "restart --drain")
 
     def _working_servers(self) -> set[str]:
         """Return the served names of the servers that answer now, or have answered and still run."""
@@ -91,7 +113,7 @@ class Serving:
                 with self._deployment.step("first-completion", "First completion") as line:
                     # With --enforce-eager, the first request is the one that compiles.
                     seconds = max(self._deadline - self._clock.monotonic(), 60)
-                    line.outcome = _ask_first_completion(self._head, server, recorded.task, seconds) + named
+                    line.outcome = ask_first_completion(self._head, server, recorded.task, seconds) + named
         except ServerError as error:
             if self._cluster:
                 self._cluster.require_whole()  # a lost host is the better explanation
@@ -192,7 +214,7 @@ def confirm_ready(deployment: Deployment, head: Vm, report: StatusReport) -> Non
             continue
         _require_its_model(deployment, head, server, recorded, report)
         if is_new:
-            _ask_first_completion(head, server, recorded.task, 60)
+            ask_first_completion(head, server, recorded.task, 60)
             deployment.apply(transitions.note_answered, recorded.name, state["run"])
     deployment.note_state("ready")
 
@@ -225,7 +247,7 @@ def records_of(servers: list[Server], before: Record) -> list[ServerRecord]:
     ]
 
 
-def _ask_first_completion(head: Vm, server: Server, task: str, seconds: float) -> str:
+def ask_first_completion(head: Vm, server: Server, task: str, seconds: float) -> str:
     if not (proofs := engine_of(server).proofs(server)):
         head.agent.answered(task)
         return "not asked for: its health check is all that is known"

@@ -1,5 +1,7 @@
 """Bringing every host to the plan: files, scripts, the install, the device check and the weights."""
 
+import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from tpuctl.agent.messages import ApplyRequest, SaveCacheSpec, StatusReport
@@ -10,11 +12,13 @@ from tpuctl.deployment.hosts import explain, jobs
 from tpuctl.deployment.hosts.logs import LogSource
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import cluster
+from tpuctl.deployment.serving.sender import Sender, awaited_by
 from tpuctl.errors import InstallError
 from tpuctl.events import Event, StepStatus
 from tpuctl.plan import host_plan
 from tpuctl.plan.host_plan import Results
 from tpuctl.plan.resolved import Resolved
+from tpuctl.recipe.serve import Server
 from tpuctl.ssh import transfer
 from tpuctl.ssh.agent_client import error_from
 from tpuctl.state import transitions
@@ -31,18 +35,24 @@ _TITLES = {
 
 
 def fetch_weights(
-    deployment: Deployment, resolved: Resolved, hosts: Hosts, name: str, deadline: float
+    deployment: Deployment, resolved: Resolved, hosts: Hosts, entries: Sequence[Server]
 ) -> tuple[str, Results]:
-    """Run one model's weights step alone, since any other step could stop the servers."""
-    _apply(deployment, hosts, resolved, host_plan.steps(resolved), only=[name])
-    for _ in deployment.clock.polls(deadline - deployment.clock.monotonic(), slowest=0.25):
+    """Run the weights steps of these entries alone, since any other step could stop the servers."""
+    clock = deployment.clock
+    deadline = clock.monotonic() + resolved.recipe.limits.ready
+    names = list(map(host_plan.weights_step, entries))
+    sender = Sender(deployment, resolved, hosts)
+    _apply(deployment, hosts, resolved, host_plan.steps(resolved), only=names)
+    for _ in clock.polls(math.inf, slowest=0.25):
         deployment.require_wanted()
         status = hosts.head.agent.status()
-        states = {name: [status["steps"][name]]} if name in status["steps"] else {}
-        _report(deployment, states, {name})
+        states = {name: [status["steps"][name]] for name in names if name in status["steps"]}
+        _report(deployment, states, set(names))
         _raise_first_failure(deployment, hosts, states)
-        if not any(state["status"] == "running" for (state,) in states.values()):
+        is_running = any(state["status"] == "running" for (state,) in states.values())
+        if not is_running or clock.monotonic() >= deadline + sender.seconds:
             break
+        sender.send_some(states, _titles(states))
     if any(state["status"] != "done" for (state,) in states.values()):
         raise InstallError("The weights did not arrive within limits.ready.", "Look with: tpuctl status <id>")
     results = {step: state["result"] for step, state in status["steps"].items() if state["status"] == "done"}
@@ -61,14 +71,19 @@ def begin(deployment: Deployment, resolved: Resolved, hosts: Hosts) -> set[str]:
 
 
 def finish(
-    deployment: Deployment, resolved: Resolved, hosts: Hosts, started: set[str], deadline: float
+    deployment: Deployment,
+    resolved: Resolved,
+    hosts: Hosts,
+    started: set[str],
+    deadline: float,
+    sender: Sender,
 ) -> tuple[str, Results]:
     """Wait for every step. Return the deployment's folder on the first host, and the steps' results."""
     clock = deployment.clock
     steps = host_plan.steps(resolved)
     resumes = 0
     latest: dict[int, StatusReport] = {}
-    for _ in clock.polls(deadline - clock.monotonic(), slowest=min(0.25 * len(hosts.vms), 5)):
+    for _ in clock.polls(math.inf, slowest=min(0.25 * len(hosts.vms), 5)):
         deployment.require_wanted()
         busy = [vm for vm in hosts.vms if not _has_finished(latest.get(vm.worker), steps)]
         latest |= hosts.each(lambda vm: (vm.worker, vm.agent.status()), busy)
@@ -94,6 +109,9 @@ def finish(
                     "The set-up keeps being killed on the VM.", "Look with: tpuctl ssh <id> -- sudo dmesg"
                 )
             started |= _apply(deployment, hosts, resolved, steps)
+        if clock.monotonic() >= deadline + sender.seconds:
+            break
+        sender.send_some(states, _titles(states))
     raise InstallError(
         f"The set-up was not finished after {span(resolved.recipe.limits.ready)}.",
         "Raise limits.ready. On a TPU that is kept, the set-up goes on and `tpuctl up <id>` waits for it.",
@@ -171,8 +189,15 @@ def _apply(
     return {name for names in hosts.each(apply) for name in names}
 
 
+def _titles(names: Collection[str]) -> dict[str, str]:
+    titles = {name: _TITLES.get(name) or LogSource("steps", name).label.capitalize() for name in names}
+    weights = [name for name in names if LogSource("steps", name).label == "weights"]
+    numbered = {name: f"{titles[name]} {number}" for number, name in enumerate(weights, start=1)}
+    return titles | numbered if len(weights) > 1 else titles
+
+
 def _report(deployment: Deployment, states: dict[str, list[TaskState]], started: set[str]) -> None:
-    weights = [name for name in states if LogSource("steps", name).label == "weights"]
+    titles = _titles(states)
     for name, per_host in states.items():
         state = min(per_host, key=lambda host: (host["status"] != "failed", host["status"] == "done"))
         status: StepStatus
@@ -186,14 +211,15 @@ def _report(deployment: Deployment, states: dict[str, list[TaskState]], started:
             status = "running"
             detail = state.get("detail", "")
             started.add(name)  # perhaps by an earlier command
+            if any(map(awaited_by, per_host)):  # the sender has its line
+                continue
         else:
             continue
         if name == host_plan.FLAGS_STEP and not detail and status != "failed":  # it had nothing to ask
             continue
-        title = _TITLES.get(name) or LogSource("steps", name).label.capitalize()
-        if name in weights and len(weights) > 1:
-            title += f" {weights.index(name) + 1}"
-        deployment.context.emit(Event("setup", detail, title, status, stage=LogSource("steps", name).label))
+        deployment.context.emit(
+            Event("setup", detail, titles[name], status, stage=LogSource("steps", name).label)
+        )
 
 
 def _raise_first_failure(deployment: Deployment, hosts: Hosts, states: dict[str, list[TaskState]]) -> None:

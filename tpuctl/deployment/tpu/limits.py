@@ -6,7 +6,15 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from tpuctl.agent.limits import DEADLINE_KEY, PARTS_KEY, SETTINGS_KEY, Settings, deadline_in, settings_in
+from tpuctl.agent.limits import (
+    BUDGET_KEY,
+    DEADLINE_KEY,
+    PARTS_KEY,
+    SETTINGS_KEY,
+    Settings,
+    deadline_in,
+    settings_in,
+)
 from tpuctl.agent.messages import WatchdogReport
 from tpuctl.clock import rfc3339, span
 from tpuctl.cloud import addresses, firewall, hints
@@ -15,6 +23,7 @@ from tpuctl.cloud.provider import Changes, Node, Ref, Resource
 from tpuctl.deployment.core import labels
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts
+from tpuctl.deployment.tpu import budget
 from tpuctl.deployment.tpu.startup import startup_script
 from tpuctl.errors import (
     AccessError,
@@ -94,7 +103,11 @@ def enforced_by(node: Node, watchdog: WatchdogReport | None) -> EnforcedBy:
     googles = googles_deadline(node)
     if googles and googles == expires_at(node):
         return "google"
-    if not (deadline or (settings and (settings["lifetime"] or settings["idle"]))):
+    if BUDGET_KEY in node.metadata and watchdog and not watchdog.get("knows_budgets") and not deadline:
+        return "none"
+    if not (
+        deadline or BUDGET_KEY in node.metadata or (settings and (settings["lifetime"] or settings["idle"]))
+    ):
         return "none"
     return _watchdog_verdict(watchdog) if watchdog else "unknown"
 
@@ -136,6 +149,7 @@ def arm(deployment: Deployment, recipe: Recipe, before: Record | None, hosts: Ho
             node = _write(deployment, resource, changes)
         deployment.apply(transitions.take_limits, node)
         deployment.apply(transitions.note_limits, expires_at(node) or deadline, enforced_by(node, watchdog))
+        note_budget(deployment, node, watchdog)
         _require_enforcement(deployment, recipe, watchdog)
         googles = googles_deadline(node)
         wants_longer = (
@@ -148,11 +162,19 @@ def arm(deployment: Deployment, recipe: Recipe, before: Record | None, hosts: Ho
         line.outcome = describe(deployment.record)
 
 
+def note_budget(deployment: Deployment, node: Node, watchdog: WatchdogReport) -> None:
+    """Record when one TPU will have spent its budget. A service's controller says that itself."""
+    if not deployment.record.service:
+        first_boot = watchdog.get("first_boot") if watchdog.get("knows_budgets") else None
+        deployment.apply(transitions.note_budget, budget.ends_at(node.metadata, first_boot))
+
+
 def describe(record: Record) -> str:
     idle = record.idle_limit
     parts = [
         record.deadline and f"deleted at {rfc3339(record.deadline)}",
         idle and f"deleted after {span(idle)} idle",
+        record.budget and f"deleted at ${record.budget:,.2f}",
     ]
     limits = " or ".join(str(part) for part in parts if part)
     return f"{limits}, enforced by: {record.enforced_by}" if limits else "none"
@@ -163,6 +185,11 @@ def extend(deployment: Deployment, seconds: int) -> None:
     resource = deployment.require_tpu()
     node = _node(deployment, resource)
     record = deployment.record
+    if not expires_at(node) and record.budget:
+        raise UsageError(
+            f"{record.name} has no deadline to move. It ends at its budget of ${record.budget:,.2f}.",
+            f"Raise that with: tpuctl up {record.id} --set limits.budget=DOLLARS",
+        )
     if not expires_at(node):
         age = deployment.clock.now() - (record.booted_at or record.created_at)
         lifetime = span(age.total_seconds() + seconds)
@@ -285,6 +312,11 @@ def _new_limits(deployment: Deployment, wanted_settings: str, before: Record | N
         if settings["lifetime"] != old["lifetime"]:
             change.until = deadline
             found |= deadlines.as_metadata(deadlines.merged(deadlines.changes_in(held), [change]))
+        if record.current and (record.budget or BUDGET_KEY in held):
+            found |= {
+                BUDGET_KEY: None,
+                **budget.as_metadata(deployment.context, record, record.current, held),
+            }
         return found | {SETTINGS_KEY: json.dumps(settings), DEADLINE_KEY: rfc3339(deadline)}
 
     return changes
@@ -296,7 +328,8 @@ def _write(deployment: Deployment, resource: Resource, changes: Changes) -> Node
         return deployment.provider.change_metadata(resource.ref, changes)
     except TpuctlError as error:
         deployment.require_tpu()
-        if node.metadata.get(SETTINGS_KEY) != changes(node.metadata)[SETTINGS_KEY]:
+        wanted = changes(node.metadata)
+        if any(node.metadata.get(key) != wanted.get(key) for key in (SETTINGS_KEY, BUDGET_KEY)):
             raise
         # The watchdog has the lifetime already, and counts it from boot.
         deployment.context.warn(
@@ -318,7 +351,13 @@ def _require_enforcement(deployment: Deployment, recipe: Recipe, watchdog: Watch
     by_google = record.enforced_by == "google" or (
         record.recreations and record.current and record.current.run_duration
     )
-    if verdict == "watchdog" or not (recipe.limits.idle or (recipe.limits.lifetime and not by_google)):
+    if recipe.limits.budget and watchdog["running"] and not watchdog.get("knows_budgets"):
+        raise RecipeError(
+            "limits.budget cannot hold: an earlier tpuctl made this VM, whose watchdog knows no budgets.",
+            f"Use a lifetime, with: tpuctl up {record.id} --set limits.budget= --set limits.lifetime=4h",
+        )
+    needs_the_vm = recipe.limits.idle or recipe.limits.budget or (recipe.limits.lifetime and not by_google)
+    if verdict == "watchdog" or not needs_the_vm:
         return
     if verdict == "unknown":
         deployment.context.warn("Could not check that the VM may delete itself, so its limits may not hold.")

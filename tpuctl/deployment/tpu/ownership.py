@@ -56,6 +56,8 @@ class Owned:
         record = self._record
         if error.billing is None or was_torn_down:
             error.billing = self.billing()
+        if error.billing and isinstance(error, UsageError) and record.state == "ready" and not was_torn_down:
+            return  # a mistyped command leaves it serving, as its user knows
         if error.billing is not False:
             verb = "is still billing" if error.billing else "is requested, and bills once it is granted"
             what = "The service" if record.service else "The TPU of"

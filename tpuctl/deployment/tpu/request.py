@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from tpuctl.cloud.dialects import DIALECTS
 from tpuctl.cloud.provider import ForeignAnswerError, NotSentError, TpuRequest, UncertainCreateError
 from tpuctl.deployment.core import labels
+from tpuctl.deployment.core.context import Context
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import login
-from tpuctl.deployment.tpu import limits, startup
+from tpuctl.deployment.tpu import budget, limits, startup
 from tpuctl.errors import RateLimitError, TpuctlError
 from tpuctl.plan.head_start import head_start
 from tpuctl.plan.resolved import Resolved
@@ -55,6 +56,8 @@ def _new_attempt(record: Record, recipe: Recipe, zone: str, capacity: str, valid
 def _boot_disk_gib(record: Record, recipe: Recipe) -> int:
     if record.service:
         return CONTROLLER_DISK_GIB
+    if recipe.tpu.boot_disk:
+        return recipe.tpu.boot_disk
     recorded = {version.rpartition("@")[0]: facts for version, facts in record.model_facts.items()}
     models = {server.model for server in recipe.serve if server.is_downloaded and not server.download_dir}
     known = [recorded.get(model) or known_facts(model) for model in models]
@@ -63,7 +66,9 @@ def _boot_disk_gib(record: Record, recipe: Recipe) -> int:
     )
 
 
-def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: str) -> TpuRequest:
+def tpu_request(
+    context: Context, record: Record, attempt: Attempt, recipe: Recipe, public_key: str
+) -> TpuRequest:
     tpu = recipe.tpu
     user = recipe.ssh.user
     parent = record.replica_of
@@ -95,13 +100,16 @@ def tpu_request(record: Record, attempt: Attempt, recipe: Recipe, public_key: st
                 record.id, head_start(Resolved.of_recipe(recipe, record))
             ),
             **limits.metadata_for(record, attempt, recipe),
+            **budget.as_metadata(context, record, attempt, {}),
         },
     )
 
 
 def send(deployment: Deployment, attempt: Attempt, recipe: Recipe) -> None:
     """Send a request. One with no known outcome is sent again as it is, so that it cannot become two."""
-    request = tpu_request(deployment.record, attempt, recipe, login.public_key(deployment))
+    request = tpu_request(
+        deployment.context, deployment.record, attempt, recipe, login.public_key(deployment)
+    )
     sent_before = attempt.sent_at is not None
 
     def before_sending() -> None:

@@ -15,10 +15,12 @@ class Charge(NamedTuple):
     is_a_tpu: bool = True  # and not a controller
 
 
-def charges(record: Record, prices: Prices, now: datetime) -> list[Charge]:
+def charges(record: Record, prices: Prices, now: datetime, without: Attempt | None = None) -> list[Charge]:
     """Return the charges of each TPU and controller that it has had. A borrowed TPU is its owner's."""
     found = []
     for attempt, start, end in _spans(record, now):
+        if without and attempt.resource_id == without.resource_id:
+            continue
         if not record.service:
             price = prices.per_hour(attempt.accelerator or record.accelerator, attempt.zone, attempt.capacity)
             found += [_charge(day, seconds, price) for day, seconds in _by_day(start, end)]
@@ -61,7 +63,11 @@ def _spans(record: Record, now: datetime) -> Iterator[tuple[Attempt, datetime, d
             yield attempt, start, attempt.end.billed_until or attempt.end.at
         else:
             latest = record.deadline if attempt.outcome == "gone" else None
-            yield attempt, start, min(filter(None, [following, latest, record.deleted_at, now]))
+            yield (
+                attempt,
+                start,
+                min(filter(None, [following, latest, attempt.budget_ends_at, record.deleted_at, now])),
+            )
 
 
 def _of_replicas(usage: ReplicaUsage, prices: Prices, end: datetime) -> Iterator[Charge]:
