@@ -9,6 +9,7 @@ import yaml
 
 from tests.support.storage import FakeStorage
 from tests.support.weights import adapter_files, header_of, model_files, safetensors, save
+from tpuctl.preflight.model_folder import LocalFolder
 
 WHOLE = model_files()
 WEIGHTS = WHOLE["model.safetensors"]
@@ -24,7 +25,7 @@ FAULTS = {
     "GGUF": {"model-q4.gguf": b"x"},
     "cut short": {**WHOLE, "model.safetensors": WEIGHTS[:-1]},
     "git lfs pull": {**WHOLE, "model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"},
-    "config.json cannot be read": {**WHOLE, "config.json": b"\xef\xbb\xbf" + WHOLE["config.json"]},
+    "byte order mark": {**WHOLE, "config.json": b"\xef\xbb\xbf" + WHOLE["config.json"]},
     "torch.compile": {**WHOLE, "model.safetensors": safetensors({"_orig_mod.lm_head.weight": [2, 2]})},
     "lacks model-2.safetensors": {
         **WHOLE,
@@ -84,14 +85,14 @@ def test_a_checkpoint_needs_a_tokenizer_and_leaves_its_optimizer_behind(world):
 def test_the_headers_decide_the_tpu_and_the_recipe_finds_its_folder_from_anywhere(world, monkeypatch):
     start, size = header_of({"model.layers.0.mlp.up_proj.weight": [40_000, 1_000_000]})
     folder = save(world.folder / "my tuned", {**WHOLE, "model.safetensors": start})
-    with (folder / "model.safetensors").open("ab") as file:
-        file.truncate(len(start) + size)
+    listed = LocalFolder(str(folder)).sizes | {"model.safetensors": len(start) + size}
+    monkeypatch.setattr(LocalFolder, "sizes", listed)  # in place of a file of 80 GB
     (world.folder / "recipes").mkdir()
 
     for typed in ("./my tuned/", folder):
         made = world("init", typed, "-o", "recipes/r.yaml", "--force").json
         assert yaml.safe_load(made["text"])["serve"]["model"] == "../my tuned"
-        assert made["recipe"]["tpu"]["type"] == "v6e-4"
+        assert made["recipe"]["tpu"]["type"] == "v5litepod-8"
     monkeypatch.chdir("/")
     recipe = world.folder / "recipes/r.yaml"
     assert "my tuned" in world("plan", recipe).json["commands"][0]

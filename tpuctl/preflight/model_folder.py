@@ -1,5 +1,6 @@
 """Reading a model's files where they lie, with no download: on this machine, in a bucket or on the Hub."""
 
+import codecs
 import functools
 import json
 import math
@@ -54,11 +55,16 @@ class ModelFolder(ABC):
             return None
         data = self.read(name, _LONGEST_JSON)
         self._require_content(name, data)
+        if data.startswith(codecs.BOM_UTF8):
+            raise UnusableError(
+                f"{self.label}/{name} starts with a byte order mark, which vLLM cannot read.",
+                "Save it as UTF-8 with no BOM.",
+            )
         try:
-            return json.loads(data.decode())  # as transformers reads it, so a byte order mark is a fault
+            return json.loads(data.decode())
         except (ValueError, RecursionError) as error:
             raise UnusableError(
-                f"{self.label}/{name} cannot be read: {error}.", "It must be JSON, in UTF-8 with no BOM."
+                f"{self.label}/{name} cannot be read: {error}.", "It must be JSON, in UTF-8."
             ) from None
 
     def chat_template(self) -> str | None:
