@@ -252,9 +252,10 @@ def test_an_input_that_changes_or_does_not_fit_ends_the_tpu(world, here, monkeyp
         (["--input=data/a", "--output=data"], "bring the input data/a back"),
     ],
 )
-def test_refusals_come_before_a_tpu(world, here, flags, says):
+def test_refusals_come_before_a_tpu(world, here, request, flags, says):
     write(here, {"data/a": "", "sliced/host-0/a": "", "sliced/host-1/a": "", "../huge": ""})
     os.truncate(here.parent / "huge", 200 * 10**9)
+    request.addfinalizer((here.parent / "huge").unlink)  # a failed test's folder is kept
     assert says in world("run", "script.py", *OWN, *flags, code=255).err
     assert not [call for call in world.google.seen if call.method == "POST" and "queued" in call.path]
 
