@@ -90,13 +90,9 @@ class Deployment:
 
         with _app(self._on_event) as app:
             deployment = app.deployment(self.id)
-            seconds = (
-                None
-                if drain is None
-                else 0
-                if drain in ("0", "0s", timedelta())
-                else _seconds(drain, "drain")
-            )
+            seconds = None
+            if drain is not None:
+                seconds = 0 if drain in ("0", "0s", timedelta()) else _seconds(drain, "drain")
             restart(app, deployment, _listed(sets), skip_checks, seconds)
             self._take(summarise(deployment).to_json())
 

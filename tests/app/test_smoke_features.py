@@ -20,8 +20,8 @@ def smoke(world, hub, monkeypatch):
 
     def run(args, message, **config):
         def answer(spec, path, body):
-            asked.append(body)
             if body and "messages" in body and "capital" not in json.dumps(body):
+                asked.append(body)
                 return 200, json.dumps({"choices": [{"message": message, "finish_reason": "stop"}]})
             return serve(spec, path, body)
 

@@ -63,7 +63,7 @@ def plan(world, hub):
         (quantised(LLAMA, "fp8"), {}, "tpu7x-8", PYTORCH),
         (compressed(QWEN3, INT8, INT8), {}, "v6e-1", PYTORCH),
         (compressed(QWEN3, INT4), {}, "v6e-1", {}),
-        (LLAMA, {"enable-lora": True}, "v6e-1", PYTORCH),
+        (LLAMA, {"enable-lora": True}, "v6e-1", {**PYTORCH, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}),
         (QWEN3, {"convert": "classify"}, "v6e-1", PYTORCH),
         (SMALL_LATENT, {}, "v6e-1", {"NEW_MODEL_DESIGN": "1"}),
         (

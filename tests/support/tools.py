@@ -43,13 +43,14 @@ def find_python(version):
     return need(None, f"Python {version}")
 
 
-def eventually(probe, seconds=60):
+def eventually(probe, seconds=60, pause=None):
     """Wait for something to happen. The limit only ends a test that would hang."""
     began = time.monotonic()
     while not (value := probe()):
         waited = time.monotonic() - began
         assert waited < seconds, "it never happened"
-        time.sleep(min(0.05 + waited / 10, 0.5))  # a probe takes processor time from what it waits for
+        # A probe takes processor time from what it waits for.
+        time.sleep(pause or min(0.05 + waited / 10, 0.5))
     return value
 
 

@@ -32,7 +32,8 @@ def task_under(args: Args, facts: ModelFacts | None) -> str | None:
     overridden = traits.read_task(
         traits.read_architectures(json_flag(args, "hf-overrides")), lambda name: None
     )
-    task = overridden if overridden != traits.GENERATE else facts.task if facts else None
+    own = facts.task if facts else None
+    task = overridden if overridden != traits.GENERATE else own
     return traits.EMBED if task == traits.GENERATE and args.get("runner") == "pooling" else task
 
 

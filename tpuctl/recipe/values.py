@@ -63,7 +63,7 @@ def parse_dollars(value: Any) -> float:
 def parse_gigabytes(value: Any) -> int:
     """Return a disk's size. Google's GB are binary, as gcloud reads them."""
     found = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *(?:([gt])i?b?)?", str(value).strip().lower())
-    size = round(float(found[1]) * (1024 if found[2] == "t" else 1)) if found else 0
+    size = round(float(found[1]) * {"t": 1024}.get(found[2], 1)) if found else 0
     if not 50 <= size <= 65536:
         raise ValueError(f"{value!r} is not a size between 50GB and 64TB")
     return size

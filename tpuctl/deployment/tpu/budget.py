@@ -35,11 +35,12 @@ def as_metadata(
         else prices.per_hour(record.accelerator, attempt.zone, attempt.capacity)
     )
     before = _dollars(spending.charges(record, prices, context.clock.now(), without=attempt))
+    known = earlier["replicas"] if earlier else {}
     budget = Budget(
         dollars=record.budget,
         before=max(before, earlier["before"] if earlier else 0),  # a teammate's record lacks earlier TPUs
         per_hour=own or 0,
-        replicas={**(earlier["replicas"] if earlier else {}), **hourly} if service else {},
+        replicas={**known, **hourly} if service else {},
     )
     return {BUDGET_KEY: json.dumps(budget)}
 
