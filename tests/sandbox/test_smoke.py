@@ -56,7 +56,7 @@ def test_it_passes_and_leaves_nothing(cli, name):
 
 
 def test_the_documented_github_job_passes_actionlint():
-    (job,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/ci.md").read_text(), re.DOTALL)[:1]
+    (job,) = re.findall(r"```yaml\n(.*?)```", (REPOSITORY / "docs/guides/ci.md").read_text(), re.DOTALL)[:1]
     linted = subprocess.run(
         [need_program("actionlint", "conda-forge"), "-"], input=job, capture_output=True, text=True
     )

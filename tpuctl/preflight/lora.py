@@ -36,5 +36,5 @@ def review(needs: Needs, ranks: Mapping[str, int], room: Args, may_change: bool)
     # vLLM refuses the variable with several API processes, and starts one for each data-parallel engine.
     has_one_process = stated.get("api-server-count", memory.degree(stated, "data")) == 1
     is_on = ranks or stated.get("enable-lora")
-    if is_on and may_change and has_one_process and RUNTIME_SWITCH not in needs.stated_env:
-        needs.env[RUNTIME_SWITCH] = "1"
+    if is_on and may_change and has_one_process:
+        needs.set_variable(RUNTIME_SWITCH, "1", "`tpuctl models` loads adapters through it")

@@ -114,7 +114,11 @@ def check_budget(recipe: Recipe, prices: Prices) -> list[Check]:
     hourly = hourly_prices(recipe, prices)
     if unknown := [key for key, price in hourly.items() if price is None]:
         message = f"limits.budget cannot hold, since the price of a {unknown[0]} is unknown."
-        return [Check("budget", "fail", message, "Add it to your prices.yaml; `tpuctl doctor` says where.")]
+        hint = (
+            f"Choose a zone that has a price in `tpuctl types {recipe.tpu.type}`, "
+            "or add this one to your prices.yaml: `tpuctl doctor` says where."
+        )
+        return [Check("budget", "fail", message, hint)]
     tpus = recipe.service.replicas.max if recipe.service else 1
     if not (dearest := max(filter(None, hourly.values()), default=0) * tpus):
         return []
