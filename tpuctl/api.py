@@ -90,9 +90,7 @@ class Deployment:
 
         with _app(self._on_event) as app:
             deployment = app.deployment(self.id)
-            seconds = None
-            if drain is not None:
-                seconds = 0 if drain in ("0", "0s", timedelta()) else _seconds(drain, "drain")
+            seconds = None if drain is None else _seconds(drain, "drain", may_be_zero=True)
             restart(app, deployment, _listed(sets), skip_checks, seconds)
             self._take(summarise(deployment).to_json())
 
@@ -383,11 +381,11 @@ def remote(
     return lambda function: RemoteFunction(function, _listed(env), use_tpu, where, on_event, to_resume)
 
 
-def _seconds(duration: str | timedelta, name: str) -> int:
-    from tpuctl.recipe.values import parse_duration
+def _seconds(duration: str | timedelta, name: str, may_be_zero: bool = False) -> int:
+    from tpuctl.recipe.values import parse_duration, parse_patience
 
     try:
-        return parse_duration(
+        return (parse_patience if may_be_zero else parse_duration)(
             f"{duration.total_seconds():.0f}s" if isinstance(duration, timedelta) else duration
         )
     except ValueError as error:

@@ -90,3 +90,23 @@ def test_a_service_counts_its_replicas_and_then_has_its_controller_ended(world, 
     controllers.run(0.5 * HOUR, step=20)
     assert (controllers.replicas, controllers.home.spent_budget.read_text()) == ([], "3.0")
     assert world("cost").json["total"]["dollars"] == pytest.approx(3, abs=0.15)
+
+
+def test_a_budget_that_an_old_vm_refuses_leaves_its_lifetime(world, google):
+    world.watchdog["knows_budgets"] = False
+    world.up("limits.lifetime=4h")
+    before = dict(google.resources[-1].metadata)
+    assert "knows no budgets" in world.up("limits.budget=50", "limits.lifetime=", code=2).err
+    assert google.resources[-1].metadata == before
+
+
+def test_the_cost_goes_on_past_a_budget_that_does_not_hold(world):
+    world.watchdog["may_delete"] = False
+    world.up("limits.budget=5.40", "limits.enforce=best-effort")
+    world.wait(30 * HOUR)
+    assert world("status").json["cost"]["so_far"] == pytest.approx(81, abs=0.2)
+
+
+def test_a_detached_job_is_told_of_the_limit_that_comes_first(world, script):
+    said = world("run", script, "--tpu=v6e-1", "--detach", "--set=limits.budget=2.70").err
+    assert "or the budget ends in" in said

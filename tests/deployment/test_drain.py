@@ -37,3 +37,23 @@ def test_a_restart_waits_as_long_as_the_requests_take_and_no_longer_than_it_may(
 
 def test_an_up_that_changes_nothing_waits_for_nothing(busy_for):
     assert busy_for(3600, "up", "demo")[1] < 10
+
+
+def test_a_new_install_is_finished_before_the_drain_and_its_device_check_comes_after(world):
+    world.recipe.write_text("tpu: {type: v6e-1}\ninstall: {method: pip}\nserve: {model: /models/tiny}")
+    world.up()
+    clock = world.google.clock
+    began = clock.seconds
+    started_at = {}
+
+    def intercept(operation, request, answer):
+        reply = answer()
+        if operation == "apply":
+            started_at.update(dict.fromkeys(reply["started"], clock.seconds - began))
+        if operation == "gauges" and clock.seconds < began + 60:
+            return {**reply, "metrics": {"vllm:num_requests_running": 3}}
+        return reply
+
+    world.vms.intercept = intercept
+    world("restart", "--set=install.version=0.31.0")
+    assert started_at["install"] < 10 < 60 <= started_at["devices"] < 70

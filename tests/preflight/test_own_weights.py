@@ -27,6 +27,11 @@ FAULTS = {
     "git lfs pull": {**WHOLE, "model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"},
     "byte order mark": {**WHOLE, "config.json": b"\xef\xbb\xbf" + WHOLE["config.json"]},
     "torch.compile": {**WHOLE, "model.safetensors": safetensors({"_orig_mod.lm_head.weight": [2, 2]})},
+    "tokenizer.json is only a Git LFS": {
+        **WHOLE,
+        "tokenizer.json": b"version https://git-lfs.github.com/spec",
+    },
+    "only 1 of 3 shards": {"config.json": b"{}", "model-00001-of-00003.safetensors": WEIGHTS},
     "lacks model-2.safetensors": {
         **WHOLE,
         "model-1.safetensors": WEIGHTS,

@@ -191,6 +191,13 @@ def test_a_token_in_the_file_is_refused_and_not_echoed(read, text, monkeypatch):
 
 def test_a_field_that_is_not_built_is_an_error(read):
     with pytest.raises(RecipeError, match="this release"):
+        read(MINIMAL, "tpu.type=v5p-64", "tpu.topology=2x2x8")
+
+
+def test_the_usual_topology_of_a_type_may_be_stated(read):
+    assert read("tpu: {type: v6e, topology: 2x2}").tpu.type == "v6e-4"
+    assert read("tpu: {type: v5p-64, topology: 2x4x4}").tpu.type == "v5p-64"
+    with pytest.raises(RecipeError, match="is a v6e-4, and"):
         read(MINIMAL, "tpu.topology=2x2")
 
 

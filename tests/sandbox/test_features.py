@@ -38,6 +38,9 @@ def test_it_refuses_what_it_cannot_do_and_a_restart_lets_a_request_finish(cli):
     for asked in (
         {"tools": [TOOL], "tool_choice": "required"},
         {"tools": [TOOL]},
+        {"extra_body": {"logprobs": 0}},
+        {"logit_bias": {"5": 100}},
+        {"n": 2},
         {"response_format": {"type": "json_object"}},
         {"extra_body": {"structured_outputs": {"choice": ["a"]}}},
         {"messages": [{"role": "user", "content": [IMAGE]}]},

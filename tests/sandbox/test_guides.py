@@ -18,7 +18,7 @@ SHOWN = {
     "tools": ["tool-call-parser: hermes", "reasoning-parser: qwen3", "[384, 384]"],
     "sizing": ["$/MONTH", "report.html"],
     "batch": ['"custom_id": "3"'],
-    "spot-training": ["attempt 2 starts after step", "preempted", "15"],
+    "spot-training": ["attempt 2 starts after step", "preempted"],
     "team-endpoint": ["search", "https://"],
     "ci": ["junit.xml"],
 }

@@ -60,6 +60,10 @@ def _status(layout: Layout, request: Json) -> StatusReport:
     }
 
 
+def _due_steps(layout: Layout, request: Json) -> Json:
+    return {"names": list(steps.stale(layout, request["steps"]))}
+
+
 def _uploads(layout: Layout, request: Json) -> Json:
     """Return the folder to send the recipe's files to, or None if the VM has them."""
     if "files" not in steps.stale(layout, request["steps"]):
@@ -176,6 +180,7 @@ _OPERATIONS: dict[str, Callable[[Layout, Any], Mapping[str, object] | None]] = {
     "take_turn": applied.take_turn,
     "end_job": job_tpu.end_job,
     "uploads": _uploads,
+    "due_steps": _due_steps,
     "apply": _apply,
     "serve": _serve,
     "due_servers": servers.due,

@@ -52,7 +52,8 @@ def receive(worker: Worker, step: StepSpec) -> TaskResult:
     _remove_old_versions(worker, folder, others)
     weights.fetch_into(worker, folder, listed, fetch)
     total = weights.in_units(sum(file.size for file in listed))
-    share = f", of which {weights.in_units(sent)} sent" if sent else ""
+    amount = weights.in_units(sent) if sent >> 20 else "under 1 MiB"
+    share = f", of which {amount} sent" if sent else ""
     result: TaskResult = {
         **weights.describe(folder),
         "made": [str(folder / name) for name in files],
@@ -142,7 +143,7 @@ def _accept(part: Path, folder: Path, listed: list[RemoteFile]) -> None:
             name = next(file.path for file in listed if file.sha256 == part.name)
             raise AgentError(
                 f"{name} arrived damaged, or changed while it was being sent.",
-                "`tpuctl up <id>` sends it anew.",
+                "To send it anew, run `up` with the recipe's file.",
             )
         _place(part, part.name, folder, listed)
     except AgentError:

@@ -236,7 +236,8 @@ def find(worker: Worker, step: StepSpec) -> TaskResult:
             f"There is no {path} on the VM.",
             f"Put it there with install.files or install.setup.host. For a folder of your own machine, write file://{path}",
         )
-    return {**describe(path), "made": [str(path)], "summary": str(path)}
+    summary = "none" if str(path) == os.devnull else str(path)  # which stands for an adapter in the sandbox
+    return {**describe(path), "made": [str(path)], "summary": summary}
 
 
 def parent_folder(worker: Worker, chosen: str | None) -> Path:

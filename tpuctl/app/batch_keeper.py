@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
+from tpuctl.agent.protocol import fingerprint
 from tpuctl.app import up
 from tpuctl.app.app import App
 from tpuctl.app.batch_source import where_it_runs
@@ -17,7 +18,9 @@ from tpuctl.deployment.hosts import tunnel
 from tpuctl.deployment.observe import Observation, observe
 from tpuctl.deployment.serving import clients
 from tpuctl.errors import PreemptedError, ServerError, SshError, TpuctlError
+from tpuctl.plan import own_folders
 from tpuctl.plan.resolved import Resolved
+from tpuctl.recipe.serve import Server as Entry
 from tpuctl.state.record import Record
 
 LOOK_SECONDS = 2
@@ -33,7 +36,12 @@ class Keeper:
     """
 
     def __init__(
-        self, app: App, deployment: Deployment, server: Server, when_lost: Callable[[], None]
+        self,
+        app: App,
+        deployment: Deployment,
+        server: Server,
+        when_lost: Callable[[], None],
+        models: dict[str, Identity] | None = None,
     ) -> None:
         self._app = app
         self._deployment = deployment
@@ -42,7 +50,7 @@ class Keeper:
         self.ends_when_ready = False
         self._failed_looks = 0
         self._has_served = False
-        self._models = served_by(deployment.record)
+        self._models = models or served_by(deployment.record)  # which it must go on serving
         self._fine_at = deployment.clock.monotonic()
 
     def run(self) -> None:
@@ -138,8 +146,16 @@ def identities(resolved: Resolved, sandbox: bool) -> dict[str, Identity]:
     """Return what a recipe serves, by the names that a request may give."""
     served = {}
     for server in resolved.recipe.serve:
-        commit = resolved.commit_of(server)
-        weights = {"weights": f"{server.model}@{commit}"} if commit else {}
+        version = _version_of(resolved, server)
+        weights = {"weights": version} if version else {}
         for name in (server.served_name, *server.adapter_names):
             served[name] = {**where_it_runs(sandbox), "model": server.model, **weights}
+        for adapter in server.adapter_entries:
+            served[adapter.served_name]["adapter"] = _version_of(resolved, adapter) or adapter.model
     return served
+
+
+def _version_of(resolved: Resolved, entry: Entry) -> str | None:
+    snapshot = own_folders.snapshot_of(resolved, entry)
+    version = fingerprint(snapshot["files"]) if snapshot else resolved.commit_of(entry)
+    return version and f"{entry.model}@{version}"

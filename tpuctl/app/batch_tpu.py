@@ -9,6 +9,7 @@ from tpuctl.app.app import App
 from tpuctl.app.batch_keeper import LOOK_SECONDS, Keeper
 from tpuctl.batching.heart import Heart
 from tpuctl.batching.server import Server
+from tpuctl.batching.state import Identity
 from tpuctl.deployment import failure
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.core.recovery import MAX_UNREADY_REPLACEMENTS
@@ -27,7 +28,14 @@ _OPTIONS = up.Options(with_tunnel=False, with_guardian=False, resumes=True)
 class OwnTpu:
     """It works in threads, with an `App` of its own. With no recipe it only deletes what has its name."""
 
-    def __init__(self, app: App, server: Server, recipe: Recipe | None, run_setup: bool = False) -> None:
+    def __init__(
+        self,
+        app: App,
+        server: Server,
+        recipe: Recipe | None,
+        run_setup: bool = False,
+        models: dict[str, Identity] | None = None,
+    ) -> None:
         self.server = server
         self._ids: set[str] = set()  # of the deployments that it has had
         self.cause: TpuctlError | None = None  # of the batch's end, if that is a failure
@@ -36,6 +44,7 @@ class OwnTpu:
         self._app = app
         self._recipe = recipe
         self._run_setup = run_setup
+        self._models = models
         self._context = app.context
         self._heart = Heart(app.context.clock)
         self._serving = threading.Thread(target=self._serve, daemon=True)
@@ -67,7 +76,9 @@ class OwnTpu:
         try:
             if self._recipe and (deployment := self._get_ready(None)):
                 _keep_off_the_usual_port(deployment)
-                Keeper(self._app, deployment, self.server, lambda: self._replace(deployment)).run()
+                Keeper(
+                    self._app, deployment, self.server, lambda: self._replace(deployment), self._models
+                ).run()
         except BaseException as cause:
             if not self.server.released.is_set():
                 error = as_error(cause)

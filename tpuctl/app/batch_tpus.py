@@ -44,6 +44,7 @@ class OwnTpus:
         overrides = Overrides(where.sets, None, where.project, where.zone)
         self._recipe = _for_a_batch(recipes.load(str(where.recipe), overrides, where.skip_checks))
         self._tpus: list[OwnTpu] = []
+        self._models: dict[str, Identity] = {}
         self._said: set[str] = set()
         self._speaking = threading.Lock()
         self._prices: dict[str, float | None] = {}  # by TPU
@@ -65,13 +66,11 @@ class OwnTpus:
             finally:
                 self._app.findings = app.findings
         # Every TPU serves the commit that was found now, whatever the Hub has later.
-        resolved = Resolved(checked.real)
-        servers = [
-            server.model_copy(update={"revision": resolved.commit_of(placed) or server.revision})
-            for server, placed in zip(self._recipe.serve, resolved.recipe.serve, strict=True)
-        ]
+        resolved = Resolved(checked.real if self._app.sandbox else checked.plan)
+        servers = list(map(resolved.at_its_commits, self._recipe.serve))
         self._recipe = self._recipe.model_copy(update={"serve": servers})
-        return identities(resolved, self._app.sandbox)
+        self._models = identities(resolved, self._app.sandbox)
+        return self._models
 
     def default_among(self, served: dict[str, Identity]) -> str:
         return next(iter(served))
@@ -81,10 +80,13 @@ class OwnTpus:
         count = min(self._where.tpus or 1, rows)
         stem = f"{self._recipe.name[:26].rstrip('-')}-{self._tag}"
         names = [f"{stem}-{number}" for number in range(1, count + 1)]
+        limits = self._recipe.limits
+        if limits.budget:  # it is for the whole batch
+            limits = limits.model_copy(update={"budget": max(round(limits.budget / max(count, 1), 2), 0.01)})
         for number, name in enumerate(names, start=1):
             app = self._own_app(f"{number}: " if count > 1 else "")
-            recipe = self._recipe.model_copy(update={"name": name})
-            self._tpus.append(OwnTpu(app, Server(name), recipe, self._where.run_setup))
+            recipe = self._recipe.model_copy(update={"name": name, "limits": limits})
+            self._tpus.append(OwnTpu(app, Server(name), recipe, self._where.run_setup, self._models))
         wanted = [tpu.server for tpu in self._tpus]
         for name in {record.name for record in self._leftovers()} - set(names):
             self._tpus.append(OwnTpu(self._own_app(""), Server(name), None))

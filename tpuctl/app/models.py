@@ -16,7 +16,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import adapters, applied, clients, models
 from tpuctl.errors import TpuctlError
-from tpuctl.plan import loaded_adapters, loaded_models
+from tpuctl.plan import loaded_adapters, loaded_models, own_folders
 from tpuctl.plan.look_up import folder_of
 from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight.adapters import holds_an_adapter
@@ -82,6 +82,8 @@ def load_adapter(
         base = loaded_adapters.base_for(record, of)
         requested = loaded_adapters.with_adapter(record, base, name, source)
         loaded_adapters.require_it_can_change(record, base, name, source)
+        adapter = next(one for one in requested.models_and_adapters if one.served_name == name)
+        own_folders.require_as_sent(record, adapter)
         plan = planner.plan(
             app, requested, planner.Situation.of_running(record, skip_checks, base.served_name)
         ).plan

@@ -79,15 +79,14 @@ def plan(app: App, requested: Recipe, situation: Situation) -> Checked:
     for check in checked.checks:
         if check.status == "warning":
             app.warn(check.text)
-        elif check.name == "settings":
+        elif check.name == "settings" and not (situation.new_model and len(requested.serve) == 1):
             app.say(check.text)
     if error := refusal(checked.checks):
         app.findings = {"checks": [check.to_json() for check in checked.checks]}
         raise error
     if not (app.platform.is_free or (situation.has_tpu and not requested.service) or requested.tpu.existing):
         app.say(prices.describe(checked.cost).message)
-    only_new = bool(situation.new_model or situation.keeps_folders)
-    return replace(checked, plan=uploading.with_folders(app, checked.plan, checked.target, only_new))
+    return replace(checked, plan=uploading.with_folders(app, checked.plan, checked.target))
 
 
 def plan_from_record(deployment: Deployment) -> Plan:
@@ -126,11 +125,13 @@ def plan_and_check(app: App, requested: Recipe, situation: Situation) -> Checked
     cloud = functools.partial(app.context.cloud, target)
     if placed.tpu.existing:
         requested, placed = _with_the_borrowed_tpu(cloud(), requested, placed)
-    real = Resolved(replace(Plan.of(requested, placed, existing), in_the_file=in_the_file))
+    keeps_folders = bool(situation.new_model or situation.keeps_folders)
+    of_this_command = functools.partial(replace, in_the_file=in_the_file, keeps_folders=keeps_folders)
+    real = Resolved(of_this_command(Plan.of(requested, placed, existing)))
     if not app.platform.has_real_hosts:
         real, looked_up = _look_up_for_the_sandbox(real, situation)
         results += looked_up
-    draft = replace(_draft(app, requested, real, situation), in_the_file=in_the_file)
+    draft = of_this_command(_draft(app, requested, real, situation))
     price_list = Prices(app.context.prices_file)
     with step(app.emit, "checks", "Checks") as line:
         project_checks = _start_project_checks(app, target, placed, situation)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from tpuctl import advice, paths
 from tpuctl.app import job_checks, job_watcher, lease, recipes, up
@@ -20,6 +21,7 @@ from tpuctl.jobs.submission import Submission
 from tpuctl.plan.short_lived import USUAL_LIFETIME, short_lived
 from tpuctl.recipe.accelerators import hosts_of
 from tpuctl.recipe.loader import Overrides, for_a_job, name_from
+from tpuctl.state.record import Record
 
 
 @dataclass(frozen=True)
@@ -208,7 +210,7 @@ def describe_detached(job: StartedJob) -> str:
     """Return what becomes of a job that nobody follows, and of its TPU."""
     deployment = job.place.deployment
     record = job.record
-    deadline = deployment.record.deadline
+    limit, deadline = _first_limit(deployment.record)
     wait_for_it = f"`tpuctl jobs wait {record.id}`"
     if record.is_watched:
         return _describe_watched(job)
@@ -220,7 +222,7 @@ def describe_detached(job: StartedJob) -> str:
     until = f"until {wait_for_it} collects it"
     if deadline:
         left = span((deadline - deployment.clock.now()).total_seconds())
-        until += f", or the lifetime ends in {left}, at {rfc3339(deadline)}"
+        until += f", or the {limit} ends in {left}, at {rfc3339(deadline)}"
     idle = " limits.idle does not end the TPU before then." if deployment.record.idle_limit else ""
     return (
         f"{record.id} has started. "
@@ -228,17 +230,25 @@ def describe_detached(job: StartedJob) -> str:
     )
 
 
+def _first_limit(record: Record) -> tuple[str, datetime | None]:
+    """Return the limit that ends the TPU first, and when."""
+    spent_at = record.budget_ends_at
+    if spent_at and not (record.deadline and record.deadline <= spent_at):
+        return "budget", spent_at
+    return "lifetime", record.deadline
+
+
 def _describe_watched(job: StartedJob) -> str:
     record = job.record
-    deadline = job.place.deployment.record.deadline
+    limit, deadline = _first_limit(job.place.deployment.record)
     duties = ["fetches its checkpoints"] if record.checkpoint_here else []
     if record.retries:
         duties.append("starts it again after a preemption")
     end = ", and its TPU deleted" if record.owns_tpu else ""
-    limit = f" The lifetime ends at {rfc3339(deadline)}." if deadline else ""
+    at_most = f" The {limit} ends at {rfc3339(deadline)}." if deadline else ""
     return (
         f"{record.id} has started. A background process {' and '.join(duties)}, for as long as this machine "
-        f"is awake. When the job ends, it is collected{end}.{limit} "
+        f"is awake. When the job ends, it is collected{end}.{at_most} "
         f"`tpuctl jobs wait {record.id}` gives its status."
     )
 

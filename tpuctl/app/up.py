@@ -17,6 +17,7 @@ from tpuctl.deployment.failure import Verdict
 from tpuctl.deployment.hosts import tunnel
 from tpuctl.deployment.serving import applied, gateway
 from tpuctl.errors import Hangup, HangupError, TpuctlError, UsageError
+from tpuctl.plan import own_folders
 from tpuctl.plan.plan import Plan
 from tpuctl.recipe.loader import Overrides, reload
 from tpuctl.recipe.models import Recipe
@@ -70,9 +71,19 @@ def up_again(
     if namesake and namesake.id != record.id and namesake.intent == "up":
         raise UsageError(f"Another deployment is called {name} ({namesake.id}).", "Choose another --name.")
     situation = Situation(
-        skip_checks=skip_checks, run_setup=run_setup or record.sandbox_runs_commands, is_from_record=True
+        skip_checks=skip_checks,
+        run_setup=run_setup or record.sandbox_runs_commands,
+        is_from_record=True,
+        keeps_folders=not any(one.startswith(("serve", "cache")) for one in overrides.sets),
     )
-    return _up(app, name, lambda latest: recipes.recall(latest or record, overrides), situation, options)
+
+    def recalled(latest: Record | None) -> Recipe:
+        recipe = recipes.recall(latest or record, overrides)
+        if not latest:
+            own_folders.require_our_own(record, recipe)
+        return recipe
+
+    return _up(app, name, recalled, situation, options)
 
 
 def _up(

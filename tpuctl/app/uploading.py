@@ -12,41 +12,47 @@ from tpuctl.agent.protocol import Files, fingerprint
 from tpuctl.app.app import App
 from tpuctl.cloud.provider import Buckets, Target, Upload
 from tpuctl.deployment.serving.sender import upload_progress
-from tpuctl.errors import RecipeError, TpuctlError
+from tpuctl.errors import AccessError, RecipeError, TpuctlError
 from tpuctl.events import Step, step
 from tpuctl.plan import host_plan, own_folders
 from tpuctl.plan.plan import Plan
 from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight.model_folder import LocalFolder, unreadable
-from tpuctl.preflight.own_weights import needed_files
+from tpuctl.preflight.needed_files import needed_files, some_of
 from tpuctl.recipe.serve import Server
 from tpuctl.state import digests
 from tpuctl.state.files import write_atomically
 
 
-def with_folders(app: App, plan: Plan, target: Target, only_new: bool) -> Plan:
-    """Return the plan with each local folder's files pinned. With `only_new`, those that it has stay."""
+def with_folders(app: App, plan: Plan, target: Target) -> Plan:
+    """Return the plan with each local folder's files pinned."""
     resolved = Resolved(plan)
     bucket = plan.effective.cache.bucket and f"{plan.effective.cache.bucket}/uploads"
     for entry in own_folders.in_recipe(resolved):
-        if own_folders.is_new(plan, entry) or (not only_new and own_folders.is_read_here(resolved, entry)):
+        before = own_folders.snapshot_of(resolved, entry)
+        if own_folders.is_read_here(resolved, entry):
             with step(app.emit, "upload", f"{'Upload' if bucket else 'Read'} {entry.served_name}") as line:
-                files = _read(app, resolved, entry, line)
+                files = _read(resolved, entry, line)
+                changed = _changed_names(before["files"] if before else {}, files)
                 line.outcome = f"{len(files)} files"
-                line.changed = _is_another(files, own_folders.snapshot_of(resolved, entry))
+                line.changed = bool(changed)
                 if bucket:
                     _store(app, app.context.cloud(target).buckets(), Path(entry.label), files, bucket, line)
+            if before and changed:
+                app.say(f"{entry.label} has changed: {some_of(changed)}.")
             own_folders.keep(resolved, entry, files, bucket)
-        elif not own_folders.snapshot_of(resolved, entry):
+        elif not before:
             raise RecipeError(f"{entry.label} was never sent from this machine.", "Give it in a recipe file.")
+        elif own_folders.is_in_the_file(resolved, entry):
+            app.warn(f"There is no folder {entry.label} here, so the version that was sent before stays.")
     return resolved.freeze()
 
 
-def _is_another(files: Files, snapshot: own_folders.Snapshot | None) -> bool:
-    return not snapshot or fingerprint(snapshot["files"]) != fingerprint(files)
+def _changed_names(before: Files, now: Files) -> list[str]:
+    return sorted(name for name in {*before, *now} if tuple(before.get(name, ())) != tuple(now.get(name, ())))
 
 
-def _read(app: App, resolved: Resolved, entry: Server, line: Step) -> Files:
+def _read(resolved: Resolved, entry: Server, line: Step) -> Files:
     folder = LocalFolder(entry.label)
     files: Files = {}
     names = needed_files(folder, host_plan.weights_format(resolved, entry))
@@ -55,9 +61,11 @@ def _read(app: App, resolved: Resolved, entry: Server, line: Step) -> Files:
         line.progress(f"checksum {number} of {len(names)}")
         try:
             if key_files.has_such_a_name(name) or key_files.holds_one(path):
-                app.warn(f"{path} is not sent, since it seems to hold a key.")
-            else:
-                files[name] = (folder.sizes[name], digests.sha256_of(path))
+                raise RecipeError(
+                    f"{path} seems to hold a key or a token, and the model needs that file.",
+                    "Take the key out of it. Nothing of that folder was sent.",
+                )
+            files[name] = (folder.sizes[name], digests.sha256_of(path))
         except OSError as error:
             raise unreadable(error) from None
     return files
@@ -77,7 +85,8 @@ def _store(app: App, buckets: Buckets, folder: Path, files: Files, url: str, lin
         raise unreadable(error) from None
     except TpuctlError as error:
         error.message = f"Cannot upload {folder} to {url}. {error.message}"
-        error.hint = error.hint or "Your own account needs roles/storage.objectUser on cache.bucket."
+        if isinstance(error, AccessError) and not error.hint:
+            error.hint = "Your own account needs roles/storage.objectUser on cache.bucket."
         raise
     line.changed = bool(lacking)
     line.outcome = f"{len(lacking)} of {len(files)} files to {url}" if lacking else f"in {url}"

@@ -57,7 +57,7 @@ def as_text(document: dict[str, Any]) -> str:
         lines.append(f"{document['failed']:,} failed, and are in {document['errors']}")
     lines.append(f"Tokens: {document['input_tokens']:,} in, {document['output_tokens']:,} out")
     if document["sandbox"]:
-        lines.append("Cost: none. The sandbox's small model has answered.")
+        lines.append("Cost: none in the sandbox. `tpuctl cost --sandbox` has what it would have been.")
     elif cost["total"] is None:
         lines.append("Cost: unknown, since it ran without a price. --price gives a new batch one.")
     else:

@@ -51,9 +51,10 @@ def load(
     ] = None,
 ) -> None:
     """Serve one more model or LoRA adapter, written as in a recipe, or a model that was unloaded."""
-    from tpuctl.app import models
+    from tpuctl.app import models, recipes
 
     deployment, model = _choose(session, words)
+    model = recipes.source_of(model)
     if adapter_of or models.is_an_adapter(deployment, model, revision):
         if chips or sets:
             raise UsageError("An adapter has its model's chips and flags.", "Leave out --chips and --set.")

@@ -9,7 +9,7 @@ from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
 from tpuctl.cli.status_text import age, service_tables, status_rows
 from tpuctl.display import output
-from tpuctl.display.text import folded_table, quoted, table
+from tpuctl.display.text import folded_table, quoted, wrapped_table
 from tpuctl.errors import as_error
 
 
@@ -34,7 +34,9 @@ def status(
         return
     deployment = session.deployment(name)
     summary = read_status(deployment)
-    lines = [table([[key, value] for key, value in status_rows(session, deployment, summary).items()])]
+    lines = [
+        wrapped_table([[key, value] for key, value in status_rows(session, deployment, summary).items()])
+    ]
     lines += [f"\n{text}" for text in service_tables(summary)]
     if found := summary.diagnosis:
         lines += ["", *quoted(found["log"]), *filter(None, [found["message"], found["hint"]])]
@@ -94,7 +96,7 @@ def events(
         rows.append([one["time"], label, one["kind"], " ".join(one["reason"].split())])
     if not found:
         session.say("This machine knows of no events.")
-    session.result({"events": found}, table(rows) if found else None)
+    session.result({"events": found}, wrapped_table(rows) if found else None)
 
 
 @with_session

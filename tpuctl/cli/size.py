@@ -201,7 +201,8 @@ def _ask(
     if best := sized.answer.winner:  # a recipe that cannot be a service is refused before it costs
         sized.choices.final_recipe(best.candidate, best.replicas or 1, 1, None)
     plan = [
-        f"This makes up to {starts} trials, on one TPU at a time, and chooses each from those before. "
+        f"This makes up to {starts} trial{'s' * (starts != 1)}, on one TPU at a time, "
+        "and chooses each from those before. "
         "Up to three more may be needed to confirm the winner. "
         f"A trial takes about {span(TRIAL_SECONDS)}. It spends at most ${budget:,.2f}: "
         "each TPU deletes itself in time, even if this command is killed.",

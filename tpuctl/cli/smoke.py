@@ -10,7 +10,7 @@ import typer
 
 from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
-from tpuctl.display.text import table
+from tpuctl.display.text import wrapped_table
 from tpuctl.errors import TpuctlError
 
 if TYPE_CHECKING:
@@ -99,5 +99,7 @@ def _conclude(
     rows = [[case.status, case.name, case.message.partition("\n")[0][:120]] for case in cases]
     where = "in the sandbox, with no TPU" if session.sandbox else f"on a {recipe.tpu.type}"
     session.conclude(
-        document, f"{table(rows)}\n{'Failed' if error else 'Passed'} {where}. Results: {folder}", error
+        document,
+        f"{wrapped_table(rows)}\n{'Failed' if error else 'Passed'} {where}. Results: {folder}",
+        error,
     )

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tpuctl.cli.session import Session
 from tpuctl.clock import rfc3339, span
-from tpuctl.display.text import table
+from tpuctl.display.text import table, wrapped_table
 
 if TYPE_CHECKING:
     from tpuctl.deployment.core.deployment import Deployment
@@ -82,7 +82,7 @@ def service_tables(summary: "Summary") -> list[str]:
         tables.append(table([["REPLICA", *(key.upper() for key in keys[1:-1]), ""], *cells]))
     if decisions := (summary.service or {}).get("decisions"):
         rows = [[one["time"], one["kind"], " ".join(one["reason"].split())] for one in decisions]
-        tables.append(table([["TIME", "EVENT", "WHAT"], *rows]))
+        tables.append(wrapped_table([["TIME", "EVENT", "WHAT"], *rows]))
     return tables
 
 

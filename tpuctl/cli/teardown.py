@@ -64,7 +64,8 @@ def _total(session: Session, deployment: "Deployment") -> float | None:
     from tpuctl.deployment.summary import list_price_so_far
 
     record = deployment.record
-    if dollars := list_price_so_far(deployment):
+    dollars = list_price_so_far(deployment)
+    if dollars is not None and record.booted_at:
         cost = "would have cost" if record.sandbox else "has cost"
         session.say(f"{record.name} {cost} about ${dollars:,.2f} in all, at list prices.")
     return 0 if record.sandbox else dollars

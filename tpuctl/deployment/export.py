@@ -34,7 +34,10 @@ def locked_recipe(deployment: Deployment) -> dict[str, Any]:
     )
     locked["install"] |= _install(resolved, frozen_packages(deployment))
     for server, entry in zip(recipe.serve, locked["serve"], strict=True):
-        entry["revision"] = resolved.commit_of(server) or server.revision
+        fixed = resolved.at_its_commits(server)
+        entry["revision"] = fixed.revision
+        if fixed.adapters:
+            entry["adapters"] = fixed.adapters
         entry["args"] = {**(server_settings.planned_sizes(resolved, server) or {}), **server.args}
     return locked
 

@@ -16,11 +16,11 @@ from rich.text import Text
 
 from tpuctl.clock import rfc3339, span
 from tpuctl.display import output
+from tpuctl.display.text import wrap
 from tpuctl.events import Event, StepStatus
 
 _MARKS = {"done": ("✓", "green"), "unchanged": ("✓", "dim"), "failed": ("✗", "red")}
 _TITLE_WIDTH = 16
-_TO_COPY = re.compile(r"(^|[`:\]] ?|^\s+)(tpuctl|gcloud|export|tail|kill|pip|sudo) |--set |://|^\s*\| ")
 _REPEAT_SECONDS = 15
 
 
@@ -69,11 +69,11 @@ class Progress:
     def _print(self, text: Text) -> None:
         with contextlib.suppress(OSError):  # losing the reader must not cut a teardown short
             if self._is_terminal:
-                # A line with a command or an address in it stays one line, to be copied.
-                is_prose = not _TO_COPY.search(text.plain) and all(
-                    len(word) < self._console.width for word in text.plain.split()
-                )
-                self._console.print(text, soft_wrap=not is_prose)
+                for line in text.split(allow_blank=True):
+                    start = 0
+                    for part in wrap(line.plain, self._console.width):
+                        start = line.plain.index(part, start) + len(part)
+                        self._console.print(line[start - len(part) : start], soft_wrap=True)
             else:
                 output.err(f"{rfc3339(datetime.now(UTC))} {text}")
 

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from tpuctl.state.record import Phase
 
 _STATUS_WORDS = {"pass": "ok", "warning": "warn", "fail": "FAIL"}
+_COMMAND = r"(?:(?<=[:\]] )|(?<=  )|^)(?:tpuctl|gcloud|export|tail|kill|pip install|sudo|\|) .*|--set .*"
+_PIECE = re.compile(rf"( *)({_COMMAND}|(?:`[^`]*`|\S)+)")
+_NARROWEST = 30  # of a column of text
 _ESCAPE = r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)?)"
 _CONTROL = re.compile(rf"{_ESCAPE}|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -52,22 +55,35 @@ def paragraphs(lines: list[str], margin: int = 0) -> str:
     return "\n".join(wrapped)
 
 
+def wrap(line: str, width: int) -> list[str]:
+    """Break a line between words. A command stays in one piece, to be copied."""
+    lines = [""]
+    for space, piece in _PIECE.findall(line):
+        if lines[-1].strip() and len(lines[-1] + space + piece) > width >= len(piece):
+            lines.append(piece)
+        else:
+            lines[-1] += space + piece
+    return lines
+
+
 def quoted(log: list[str]) -> list[str]:
     return [f"  | {masking.masked(line)[:400]}" for line in log]
 
 
 def wrapped_table(rows: list[list[str]], margin: int = 0) -> str:
-    """Align rows of a status, a name and a text, and wrap the text to the terminal."""
+    """Align the columns, and wrap the last to the terminal. With little room, it goes below them."""
     columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    taken = margin + sum(max(len(row[column]) for row in rows) + 2 for column in (0, 1))
-    wrapper = textwrap.TextWrapper(max(columns - taken, 40), break_long_words=False, break_on_hyphens=False)
-    wrapped = []
-    for status, name, text in rows:
-        first, *rest = [
-            part for line in text.split("\n") for part in wrapper.wrap(masking.masked(line)) or [""]
-        ]
-        wrapped += [[status, name, first], *(["", "", line] for line in rest)]
-    return table(wrapped)
+    heads = table([[*row[:-1], "|"] for row in rows]).split("\n")
+    indent = len(heads[0]) - 1
+    is_below = columns - margin - indent < _NARROWEST
+    indent = 2 if is_below else indent
+    lines = []
+    for head, row in zip(heads, rows, strict=True):
+        texts = masking.masked(row[-1]).split("\n")
+        parts = [part for text in texts for part in wrap(text, columns - margin - indent)]
+        lines.append(head[:-1] + ("" if is_below else parts.pop(0)))
+        lines += [" " * indent + part for part in parts]
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def checklist(checks: list["Check"]) -> str:

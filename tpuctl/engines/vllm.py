@@ -84,7 +84,8 @@ class Vllm(Engine):
 
 
 def load_adapter(name: str, path: str) -> Call:
-    return Call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
+    # Not with `load_inplace`, which has vLLM read the files again at every step.
+    return Call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path})
 
 
 def unload_adapter(name: str) -> Call:

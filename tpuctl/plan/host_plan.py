@@ -34,6 +34,7 @@ from tpuctl.recipe.values import name_of_source
 Results = Mapping[str, TaskResult]  # by step name
 # The server's container must be as if it were inside Ray's: they share sockets, memory and process ids.
 _FOR_RAY = ["--ipc", "host", "--pid", "host", "--volume", RAY_VOLUME]
+DEVICES_STEP = "devices"
 FLAGS_STEP = "flags"
 CACHE_STEP = "cache"
 KEEP_STEP = "keep-weights"
@@ -172,7 +173,7 @@ def steps(resolved: Resolved) -> list[StepSpec]:
         count: Json = {"count": shape and shape.devices_per_host, "library": resolved.engine.device_library}
         if shape and shape.hosts > 1:  # each host alone, so that none waits for the others
             count |= {"env": own_chips(range(shape.chips // shape.hosts))}
-        add("devices", "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
+        add(DEVICES_STEP, "devices", count, {}, runtime, [FLAGS_STEP])  # it stops the servers
     for server in {weights_step(server): server for server in resolved.recipe.models_and_adapters}.values():
         if server.from_hub:
             which = weights_format(resolved, server)

@@ -79,7 +79,8 @@ def require_room(plan: Plan, base: Server, name: str) -> None:
     assert record
     adapter = next(one for one in plan.requested.models_and_adapters if one.served_name == name)
     rank = Resolved(plan).pins.get(*rank_pin(adapter)) or 0
-    added = record.pins[f"settings:{base.served_name}"].value["args"]
+    settings = record.pins.get(f"settings:{base.served_name}")
+    added = settings.value["args"] if settings else {}
     most = int({**added, **base.args}.get(lora.RANK_FLAG, lora.USUAL_RANK))
     if rank > most:
         source = next(server.adapters[name] for server in plan.requested.serve if name in server.adapters)

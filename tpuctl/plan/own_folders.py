@@ -13,9 +13,10 @@ from tpuctl.errors import RecipeError
 from tpuctl.plan.plan import Plan
 from tpuctl.plan.resolved import Resolved
 from tpuctl.preflight.model_folder import unreadable
+from tpuctl.recipe.models import Recipe
 from tpuctl.recipe.serve import Server
 from tpuctl.state import digests
-from tpuctl.state.record import FOLDER_PIN
+from tpuctl.state.record import FOLDER_PIN, Record
 
 
 class Snapshot(TypedDict):
@@ -45,12 +46,19 @@ def is_new(plan: Plan, entry: Server) -> bool:
     return entry.model not in [one.model for one in known]
 
 
+def is_in_the_file(resolved: Resolved, entry: Server) -> bool:
+    names = [one.served_name for one in resolved.recipe.models_and_adapters if one.model == entry.model]
+    return any(name in resolved.plan.in_the_file for name in names)
+
+
 def is_read_here(resolved: Resolved, entry: Server) -> bool:
     """Whether this command takes the folder as it is now, in place of what was pinned."""
     if is_new(resolved.plan, entry):
         return True
     snapshot = snapshot_of(resolved, entry)
-    if resolved.plan.in_the_file:
+    if resolved.plan.keeps_folders:
+        return False
+    if is_in_the_file(resolved, entry):
         return os.path.isdir(entry.label) or not snapshot
     return bool(snapshot and _is_ours(entry, snapshot) and os.path.isdir(entry.label))
 
@@ -82,7 +90,7 @@ def sources_of(resolved: Resolved, entry: Server) -> dict[str, Path]:
         if not is_the_same:
             raise RecipeError(
                 f"{found[digest]} has changed since it was deployed.",
-                "`tpuctl up <id>` serves the folder as it is now.",
+                "To serve the folder as it is now, run `up` with the recipe's file.",
             )
     return found
 
@@ -92,8 +100,37 @@ def require_at_hand(plan: Plan) -> None:
     resolved = Resolved(plan)
     for entry in in_recipe(resolved):
         snapshot = snapshot_of(resolved, entry)
-        if not (snapshot and snapshot["bucket"]):
+        try:
+            if not (snapshot and snapshot["bucket"]):
+                sources_of(resolved, entry)
+        except RecipeError as error:
+            for number, server in enumerate(resolved.recipe.serve):
+                for name in (name for name, source in server.adapters.items() if source == entry.model):
+                    error.hint = f"To go on without it: tpuctl up <id> --set serve.{number}.adapters.{name}="
+            raise
+
+
+def require_as_sent(record: Record, entry: Server) -> None:
+    """Raise if a folder that is served already holds other files now. A path has one version at a time."""
+    resolved = Resolved.of_record(record, record.requested)
+    names = [one.served_name for one in record.requested.models_and_adapters if one.model == entry.model]
+    if names and (snapshot := snapshot_of(resolved, entry)):
+        try:
             sources_of(resolved, entry)
+        except RecipeError:
+            since = "has changed since" if _is_ours(entry, snapshot) else "was another machine's when"
+            raise RecipeError(
+                f"{entry.label} {since} it was loaded as {names[0]}.",
+                f"Unload {names[0]} first. To serve both versions, copy the new one to another folder.",
+            ) from None
+
+
+def require_our_own(record: Record, recipe: Recipe) -> None:
+    """Raise if a new deployment, recalled from this record, would read a folder that a teammate named."""
+    recalled = Resolved.of_record(record, recipe)
+    for entry in in_recipe(recalled):
+        if (snapshot := snapshot_of(recalled, entry)) and not _is_ours(entry, snapshot):
+            raise RecipeError(f"{entry.label} is a folder on another machine.", "Give it in a recipe file.")
 
 
 def _is_ours(entry: Server, snapshot: Snapshot) -> bool:

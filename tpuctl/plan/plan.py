@@ -33,6 +33,7 @@ class Plan:
     needs_token: Sequence[str] = ()  # the models that do
     ray_port: int | None = RAY_PORT  # for serving on a slice. None where there is no Ray
     in_the_file: Sequence[str] = ()  # the served names that the recipe's file has
+    keeps_folders: bool = False  # local folders stay as they were sent, whatever they hold now
     starts_anew: bool = False  # every server is about to be started, so none needs to be left as it runs
     checks_flags: bool = False  # with the installed vLLM, before a running server is stopped
     drain_seconds: float = DRAIN_SECONDS  # for the requests of a server that is about to be stopped

@@ -53,6 +53,16 @@ class Resolved:
         commit: str | None = (self.pins.get(*model_pin(server)) or {}).get("commit")
         return commit
 
+    def at_its_commits(self, server: Server) -> Server:
+        """Return the entry with the commits that its model and its adapters have been resolved to."""
+        adapters = {
+            one.served_name: f"{one.model}@{commit}"
+            for one in server.adapter_entries
+            if (commit := self.commit_of(one))
+        }
+        revision = self.commit_of(server) or server.revision
+        return server.model_copy(update={"revision": revision, "adapters": {**server.adapters, **adapters}})
+
     def version_of(self, server: Server) -> str:
         """Return the key of a model's facts."""
         return f"{server.model}@{self.commit_of(server)}"

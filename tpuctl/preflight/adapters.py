@@ -7,7 +7,7 @@ from tpuctl.agent.model_files import ADAPTER_CONFIG
 from tpuctl.preflight.check import Check
 from tpuctl.preflight.model_facts import ModelFacts
 from tpuctl.preflight.model_folder import ModelFolder, Shapes, UnusableError
-from tpuctl.preflight.own_weights import needed_files
+from tpuctl.preflight.needed_files import needed_files
 from tpuctl.recipe.serve import Server
 
 NAME = "adapter"  # of its checks

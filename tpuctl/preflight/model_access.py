@@ -39,6 +39,8 @@ def find_token() -> str | None:
 
 
 def could_not_check(repo: str, reason: str, token: str | None) -> Access:
+    if os.path.isfile(f"{repo}/config.json"):
+        return Access(_left_to_the_vm(repo, reason, f"For the folder of that name, write ./{repo}"))
     hint = "It is known to be gated: export HF_TOKEN or run `hf auth login`."
     return Access(_left_to_the_vm(repo, reason, hint if is_known_to_be_gated(repo) and not token else None))
 

@@ -19,7 +19,9 @@ Shapes = dict[str, list[int]]  # by the tensor's name
 _LONGEST_JSON = 100_000_000  # which is also the limit of a safetensors header
 _MOST_FILES = 20_000
 _DEEPEST = 2
+_OF_A_MODEL = (".safetensors", ".bin", ".json")
 _LFS_POINTER = b"version https://git-lfs"
+_LONGEST_POINTER = 200
 _COPY_AGAIN = "Copy or save it again."
 _HUB_SECONDS = 10
 
@@ -83,6 +85,12 @@ class ModelFolder(ABC):
                 name: shape for found in pool.map(self._shapes_in, names) for name, shape in found.items()
             }
 
+    def require_fetched(self, names: Iterable[str]) -> None:
+        """Raise if any of these files is only a Git LFS pointer."""
+        for name in names:
+            if self.sizes[name] < _LONGEST_POINTER:
+                self._require_content(name, self.read(name, len(_LFS_POINTER)))
+
     def _shapes_in(self, name: str) -> Shapes:
         start = self.read(name, 64)
         self._require_content(name, start)
@@ -134,6 +142,10 @@ class LocalFolder(ModelFolder):
                     name = path.relative_to(self.path)
                     if path.is_file():
                         found[str(name)] = path.stat().st_size
+                    elif folder == self.path and path.suffix in _OF_A_MODEL and not path.exists():
+                        raise UnusableError(
+                            f"{path} is a link to nothing.", "Download or copy the model again."
+                        )
                     elif path.is_dir() and len(name.parts) <= _DEEPEST:
                         folders.append(path)
                     if len(found) + len(folders) > _MOST_FILES:

@@ -1,6 +1,7 @@
 """What a TPU costs, from a dated table that the user's own prices.yaml lies over."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -138,7 +139,7 @@ def describe(cost: dict[str, Any]) -> Check:
             lines.append(f"The price is unknown for {where}.")
             continue
         total = f"${choice['per_hour'] * 24:,.2f} a day, with no lifetime set"
-        if cost["lifetime"]:
+        if cost["lifetime"] and choice["for_lifetime"] <= (cost["budget"] or math.inf):
             total = f"${choice['for_lifetime']:,.2f} for {span(cost['lifetime'])}"
         elif cost["budget"]:
             total = f"until ${cost['budget']:,.2f} is spent"

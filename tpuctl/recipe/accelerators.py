@@ -105,7 +105,8 @@ def normalise_type(text: str) -> str:
     name = re.sub(r"^v5e(?=\d+$)", "v5litepod-", re.sub(r"^(v6e|v5p|tpu7x)(?=\d+$)", r"\1-", name))
     if flat := re.fullmatch(r"(v6e|v5litepod)-(\d{1,2})x(\d{1,2})", name):  # a topology, as GKE writes it
         name = f"{flat[1]}-{int(flat[2]) * int(flat[3])}"
-    if cube := re.fullmatch(r"(v4|v5p|tpu7x)-(\d{1,2})x(\d{1,2})x(\d{1,2})", name):  # of chips with two cores
+    cube = re.fullmatch(r"(v4|v5p|tpu7x)-(\d{1,2})x(\d{1,2})x(\d{1,2})", name)  # of chips with two cores
+    if cube and is_the_usual_shape(name.partition("-")[2]):
         name = f"{cube[1]}-{2 * math.prod(map(int, cube.groups()[1:]))}"
     name = next((known for known, machine in MACHINE_TYPES.items() if machine == name), name)
     match = re.fullmatch(r"([a-z][a-z0-9]*)-([1-9][0-9]{0,5})", name)
@@ -117,6 +118,12 @@ def normalise_type(text: str) -> str:
         sizes = ", ".join(f"{match[1]}-{size}" for size in family.single_host)
         raise ValueError(f"there is no {name}; the single-host sizes are {sizes}")
     return name
+
+
+def is_the_usual_shape(topology: str) -> bool:
+    """Whether a topology is the one that Google gives its number of chips: as near a cube as can be."""
+    sides = [int(side) if side in ("1", "2", "4", "8", "16") else 0 for side in topology.split("x")]
+    return len(sides) in (2, 3) and 0 < max(sides) <= 2 * min(sides)
 
 
 def lookup(tpu_type: str) -> Accelerator | None:

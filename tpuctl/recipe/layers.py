@@ -8,6 +8,7 @@ from typing import Any
 
 from tpuctl.errors import RecipeError, UsageError
 from tpuctl.recipe import tree
+from tpuctl.recipe.accelerators import is_the_usual_shape, normalise_type
 from tpuctl.recipe.serve import adopt_flags, adopt_revision
 from tpuctl.recipe.server_args import normalise_args, normalise_flag, split_launch_line
 from tpuctl.recipe.tree import Bare, Section, is_null
@@ -27,6 +28,8 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
         if "zones" in tpu:
             problems.append(f"{tpu.origins['zone']}: tpu.zone and tpu.zones are both set; keep one")
         tpu.put("zones", tpu.pop("zone"), tpu.origins["zone"])
+    if isinstance(tpu, Section) and isinstance(tpu.get("topology"), str) and isinstance(tpu.get("type"), str):
+        problems += _adopt_topology(tpu)
     if isinstance(tpu, dict) and not is_null(tpu.get("zones")):
         zones = tpu["zones"]
         tpu["zones"] = zones.split(",") if isinstance(zones, str) else as_list(zones)
@@ -44,6 +47,23 @@ def tidy(recipe: dict[str, Any]) -> list[str]:
                     adopt_flags(server)
                 adopt_revision(server)
     return problems
+
+
+def _adopt_topology(tpu: Section) -> list[str]:
+    """Take a generation and a topology, as gcloud does, for the type of that size. Return the problems."""
+    generation, _, size = tpu["type"].strip().lower().removeprefix("tpu-").partition("-")
+    origin = tpu.origins["topology"]
+    if not is_the_usual_shape(tpu["topology"]):
+        return []  # it stays, and is refused: the type alone would get another
+    topology = tpu.pop("topology")
+    try:
+        sized = normalise_type(f"{generation}-{topology}")
+        if size[:1].isdigit() and normalise_type(tpu["type"]) != sized:
+            return [f"{origin}: a topology of {topology} is a {sized}, and tpu.type is {tpu['type']}"]
+    except ValueError:
+        return [f"{origin}: no {generation} has the topology {topology}; write a type such as v6e-4 alone"]
+    tpu.put("type", sized, tpu.origins["type"])
+    return []
 
 
 def _env_as_a_mapping(recipe: dict[str, Any]) -> list[str]:

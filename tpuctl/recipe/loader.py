@@ -124,7 +124,29 @@ def default_ssh(defaults: Path, via: str | None) -> Ssh:
 
 def warnings_for(recipe: Recipe, zones_checked: bool = False) -> list[str]:
     """Return the recipe's warnings. With `zones_checked`, Google has already said what its zones offer."""
-    return [*_tpu_warnings(recipe, zones_checked), *variables.doubts(recipe.to_json())]
+    return [
+        *_tpu_warnings(recipe, zones_checked),
+        *_file_warnings(recipe),
+        *variables.doubts(recipe.to_json()),
+    ]
+
+
+def _file_warnings(recipe: Recipe) -> list[str]:
+    install = recipe.install
+    may_put_files = install.files or install.setup.host or install.setup.runtime
+    warnings = [
+        f"--{flag} {value} is a path on the VM, and nothing puts it there. Send it with install.files."
+        for server in recipe.serve
+        for flag in ("tokenizer", "chat-template", "tool-parser-plugin", "reasoning-parser-plugin")
+        if str(value := server.args.get(flag)).startswith(("./", "../", "~/")) and not may_put_files
+    ]
+    folders = [one.label for one in recipe.models_and_adapters if one.is_local]
+    if folders and recipe.tpu.on_preempt == "recreate" and not recipe.cache.bucket:
+        warnings.append(
+            f"A preempted TPU can be replaced only while {folders[0]} stays as it is. "
+            "cache.bucket would keep a copy."
+        )
+    return warnings
 
 
 def _tpu_warnings(recipe: Recipe, zones_checked: bool) -> list[str]:

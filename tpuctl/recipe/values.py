@@ -71,7 +71,7 @@ def parse_gigabytes(value: Any) -> int:
 
 def parse_patience(text: str) -> int:
     """Like `parse_duration`, for a wait that may be none at all."""
-    return 0 if re.fullmatch(r"0+ *[a-z]*", text.strip()) else parse_duration(text)
+    return 0 if re.fullmatch(r"0+|(0+ *[smhd] *)+", text.strip()) else parse_duration(text)
 
 
 def as_list(value: Any) -> Any:
@@ -161,7 +161,7 @@ def model_source(text: str, info: ValidationInfo) -> str:
     if text.startswith(LOCAL + "/"):
         return text
     if text.startswith("gs://"):
-        if not re.fullmatch(BUCKET_PATTERN, text):
+        if not re.fullmatch(BUCKET_PATTERN, text.replace("=", "-")):  # as in a sweep's lr=1e-4
             raise ValueError(f"{text!r} is not a folder in a bucket, such as gs://my-bucket/models/llama")
         return text.rstrip("/")
     if not text or text.startswith("/"):

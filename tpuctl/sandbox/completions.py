@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -29,8 +29,15 @@ def require_plain_text(body: Json) -> None:
     form = body.get("response_format")
     if (form and form != {"type": "text"}) or any(body[key] for key in body if key.startswith(_CONSTRAINTS)):
         raise Unsupported("keep to JSON or a schema")
-    if any(body.get(key) not in (None, False) for key in ("logprobs", "prompt_logprobs", "echo")):
-        raise Unsupported("give log-probabilities or echo a prompt")
+    # `logprobs: 0` asks for those of the chosen tokens.
+    if any(body.get(key) is not None and body[key] is not False for key in ("logprobs", "prompt_logprobs")):
+        raise Unsupported("give log-probabilities")
+    if asked := [key for key in ("echo", "logit_bias", "audio") if body.get(key)]:
+        raise Unsupported(f"honour `{asked[0]}`")
+    if body.get("modalities") not in (None, ["text"]):
+        raise Unsupported("answer with anything but text")
+    if body.get("n") not in (None, 1) or (isinstance(body.get("prompt"), list) and len(body["prompt"]) > 1):
+        raise Unsupported("give several answers at once, or take a prompt of token ids")
     messages = body.get("messages")
     contents = (
         [one.get("content") for one in messages if isinstance(one, dict)]
@@ -66,7 +73,6 @@ class Request(BaseModel):
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, gt=0, le=1)
     stop: str | list[str] | None = None
-    n: Literal[1] | None = None
     stream: bool | None = None
     stream_options: dict[str, bool] | None = None
     ignore_eos: bool = False

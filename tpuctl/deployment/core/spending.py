@@ -62,12 +62,8 @@ def _spans(record: Record, now: datetime) -> Iterator[tuple[Attempt, datetime, d
         if attempt.end:
             yield attempt, start, attempt.end.billed_until or attempt.end.at
         else:
-            latest = record.deadline if attempt.outcome == "gone" else None
-            yield (
-                attempt,
-                start,
-                min(filter(None, [following, latest, attempt.budget_ends_at, record.deleted_at, now])),
-            )
+            limits = [record.deadline, attempt.budget_ends_at] if attempt.outcome == "gone" else []
+            yield attempt, start, min(filter(None, [following, *limits, record.deleted_at, now]))
 
 
 def _of_replicas(usage: ReplicaUsage, prices: Prices, end: datetime) -> Iterator[Charge]:

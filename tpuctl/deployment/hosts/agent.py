@@ -74,6 +74,10 @@ class Agent:
         """Return the folder to send the recipe's files to, or None if the VM has them."""
         return cast(str | None, self._call("uploads", steps=steps)["folder"])
 
+    def due_steps(self, steps: list[StepSpec]) -> list[str]:
+        """Return the names of those that `apply` would start."""
+        return list(self._call("due_steps", steps=steps)["names"])
+
     def apply(self, request: messages.ApplyRequest) -> list[str]:
         """Start the steps that are missing, and return their names."""
         return list(self._call("apply", _STOP_SECONDS, **request)["started"])

@@ -11,9 +11,10 @@ from tpuctl.engines import vllm
 from tpuctl.errors import TpuctlError
 from tpuctl.plan import host_plan
 from tpuctl.plan.plan import Plan
-from tpuctl.plan.resolved import Resolved
+from tpuctl.plan.resolved import Resolved, model_pin, rank_pin
 from tpuctl.recipe.serve import Server
 from tpuctl.state import transitions
+from tpuctl.state.record import FOLDER_PIN
 
 
 def load(deployment: Deployment, hosts: Hosts, plan: Plan, name: str) -> None:
@@ -28,6 +29,7 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan, name: str) -> None:
     try:
         _, results = setup.fetch_weights(deployment, resolved, hosts, [adapter])
         with deployment.step("load", "Load") as line:
+            tell(head, task, vllm.unload_adapter(name), resolved, done=(200, 404))  # left by a killed command
             tell(head, task, vllm.load_adapter(name, host_plan.weights_path(adapter, results)), resolved)
             line.outcome = ask_first_completion(head, adapter, task, plan.effective.limits.ready)
     except BaseException:
@@ -46,8 +48,11 @@ def unload(deployment: Deployment, hosts: Hosts, plan: Plan, base: Server, name:
     applied.take_turn(deployment, head, plan)
     with deployment.step("unload", "Unload") as line:
         tell(head, task, vllm.unload_adapter(name), resolved, done=(200, 404))
-        _record(deployment, head, resolved, task, loaded=None)
         adapter = next(one for one in base.adapter_entries if one.served_name == name)
+        if model_pin(adapter) not in map(model_pin, plan.requested.models_and_adapters):
+            for key in (model_pin(adapter)[0], rank_pin(adapter)[0], FOLDER_PIN + adapter.model):
+                resolved.pins.forget(key)  # so that loading it again takes it as it is then
+        _record(deployment, head, resolved, task, loaded=None)
         forget_weights(head, adapter, plan.effective.serve)
         line.outcome = name
 

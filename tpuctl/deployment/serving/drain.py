@@ -8,7 +8,15 @@ from tpuctl.deployment.hosts.vm import Vm
 from tpuctl.deployment.serving import gateway
 from tpuctl.engines.registry import engine_of
 from tpuctl.plan import host_plan
+from tpuctl.plan.plan import Plan
 from tpuctl.recipe.serve import Server
+
+
+def is_wanted(deployment: Deployment, plan: Plan) -> bool:
+    """Whether this TPU may have requests under way, and the plan gives them time."""
+    before = plan.before
+    has_served = before and before.has_recipe and before.servers and deployment.record.was_ready_in(before)
+    return bool(plan.drain_seconds and has_served)
 
 
 def drain(
@@ -17,19 +25,20 @@ def drain(
     routed: Sequence[Server],
     leaving: Sequence[Server],
     patience: float,
-    flag: str,
+    flag: str = "`restart --drain` sets that",
 ) -> None:
     """Give the `leaving` servers no new requests, and wait for theirs. `flag` is what sets `patience`."""
     with deployment.step("drain", "Drain") as line:
-        line.changed = False
+        line.outcome = "no request is running"
         for _ in deployment.clock.polls(patience, slowest=0.5):
             deployment.require_wanted()
             if not (left := _under_way(deployment, head, routed, leaving)):
                 return
-            line.changed = True
-            line.progress(f"{left} requests are running")
-        line.outcome = f"{left} requests are cut off"
-        deployment.context.warn(f"{left} requests were still running after {span(patience)} ({flag}).")
+            line.outcome = "every request has ended"
+            line.progress(f"requests running: {left}")
+        line.outcome = f"requests cut off: {left}"
+        were = "1 request was" if left == 1 else f"{left} requests were"
+        deployment.context.warn(f"{were} still running after {span(patience)} ({flag}).")
 
 
 def _under_way(deployment: Deployment, head: Vm, routed: Sequence[Server], leaving: Sequence[Server]) -> int:

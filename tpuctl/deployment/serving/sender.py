@@ -24,15 +24,14 @@ class Sender:
         self._resolved = resolved
         self._hosts = hosts
         self._losses = 0
-        self._first: dict[
-            str, tuple[float, int]
-        ] = {}  # by step: when it began, and with how many bytes to go
+        self._first: dict[str, tuple[float, int]] = {}  # by step: when it began, and the bytes to go then
+        self._turns = list(resolved.recipe.models_and_adapters)
         self.seconds = 0.0  # spent sending, which `limits.ready` does not count
 
     def send_some(self, states: Mapping[str, Sequence[TaskState]], titles: Mapping[str, str]) -> None:
         """Send for a few seconds, if any step waits for files. `states` has each step's, host by host."""
         clock = self._deployment.clock
-        for entry in self._resolved.recipe.models_and_adapters:
+        for entry in self._turns:
             name = host_plan.weights_step(entry)
             awaited = {
                 worker: wanted
@@ -43,6 +42,8 @@ class Sender:
                 began = clock.monotonic()
                 self._send_to_all(entry, awaited, titles[name], began + _SPELL_SECONDS)
                 self.seconds += clock.monotonic() - began
+                # They take turns, since a step that gets nothing for long gives up.
+                self._turns.append(self._turns.pop(self._turns.index(entry)))
                 return
 
     def _send_to_all(self, entry: Server, awaited: Mapping[int, Awaited], title: str, until: float) -> None:

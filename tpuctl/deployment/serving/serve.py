@@ -9,8 +9,7 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import explain, failure_setting
 from tpuctl.deployment.hosts.logs import LogSource
 from tpuctl.deployment.hosts.vm import Hosts, Vm
-from tpuctl.deployment.serving import applied, cluster, gateway, identity
-from tpuctl.deployment.serving.drain import drain
+from tpuctl.deployment.serving import applied, cluster, drain, gateway, identity
 from tpuctl.engines.base import NO_SUCH_ROUTE
 from tpuctl.engines.registry import engine_of
 from tpuctl.errors import ServerError, TpuctlError
@@ -67,12 +66,7 @@ class Serving:
         """Let the servers that are about to be stopped finish their requests."""
         plan = self._resolved.plan
         before = plan.before
-        if not (
-            plan.drain_seconds
-            and before
-            and before.has_recipe
-            and self._deployment.record.was_ready_in(before)
-        ):
+        if not (before and drain.is_wanted(self._deployment, plan)):
             return
         specs = copy.deepcopy(self._specs)
         if self._cluster and specs:
@@ -80,7 +74,7 @@ class Serving:
         due = self._head.agent.due_servers(specs, restart)
         running = before.effective.serve
         if leaving := [server for server in running if host_plan.task_name(server) in due]:
-            drain(self._deployment, self._head, running, leaving, plan.drain_seconds, "restart --drain")
+            drain.drain(self._deployment, self._head, running, leaving, plan.drain_seconds)
 
     def _working_servers(self) -> set[str]:
         """Return the served names of the servers that answer now, or have answered and still run."""

@@ -11,12 +11,12 @@ from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts import explain, jobs
 from tpuctl.deployment.hosts.logs import LogSource
 from tpuctl.deployment.hosts.vm import Hosts, Vm
-from tpuctl.deployment.serving import cluster
+from tpuctl.deployment.serving import cluster, drain
 from tpuctl.deployment.serving.sender import Sender, awaited_by
 from tpuctl.errors import InstallError
 from tpuctl.events import Event, StepStatus
 from tpuctl.plan import host_plan
-from tpuctl.plan.host_plan import Results
+from tpuctl.plan.host_plan import DEVICES_STEP, Results
 from tpuctl.plan.resolved import Resolved
 from tpuctl.recipe.serve import Server
 from tpuctl.ssh import transfer
@@ -63,8 +63,14 @@ def fetch_weights(
 
 
 def begin(deployment: Deployment, resolved: Resolved, hosts: Hosts) -> set[str]:
-    """Start the steps that are missing, and return their names."""
-    started = _apply(deployment, hosts, resolved, host_plan.steps(resolved))
+    """Start the steps that are missing, and return their names.
+
+    The device check stops the servers, so if they are to be drained first, `finish` starts it.
+    """
+    steps = host_plan.steps(resolved)
+    if _drain_comes_first(deployment, resolved, hosts, steps):
+        steps = _before_the_device_check(steps)
+    started = _apply(deployment, hosts, resolved, steps)
     if started:
         deployment.note_state("starting")
     return started
@@ -79,8 +85,39 @@ def finish(
     sender: Sender,
 ) -> tuple[str, Results]:
     """Wait for every step. Return the deployment's folder on the first host, and the steps' results."""
-    clock = deployment.clock
     steps = host_plan.steps(resolved)
+    plan = resolved.plan
+    if plan.before and _drain_comes_first(deployment, resolved, hosts, steps):
+        _await_steps(deployment, resolved, hosts, _before_the_device_check(steps), started, deadline, sender)
+        running = plan.before.effective.serve
+        drain.drain(deployment, hosts.head, running, running, plan.drain_seconds)
+        deadline += plan.drain_seconds
+        started |= _apply(deployment, hosts, resolved, steps)
+    root, results = _await_steps(deployment, resolved, hosts, steps, started, deadline, sender)
+    _wrap_up(deployment, resolved, hosts.head, results, started)
+    return root, results
+
+
+def _drain_comes_first(
+    deployment: Deployment, resolved: Resolved, hosts: Hosts, steps: list[StepSpec]
+) -> bool:
+    return drain.is_wanted(deployment, resolved.plan) and DEVICES_STEP in hosts.head.agent.due_steps(steps)
+
+
+def _before_the_device_check(steps: list[StepSpec]) -> list[StepSpec]:
+    return [step for step in steps if step["name"] != DEVICES_STEP]
+
+
+def _await_steps(
+    deployment: Deployment,
+    resolved: Resolved,
+    hosts: Hosts,
+    steps: list[StepSpec],
+    started: set[str],
+    deadline: float,
+    sender: Sender,
+) -> tuple[str, Results]:
+    clock = deployment.clock
     resumes = 0
     latest: dict[int, StatusReport] = {}
     for _ in clock.polls(math.inf, slowest=min(0.25 * len(hosts.vms), 5)):
@@ -100,7 +137,6 @@ def finish(
         _raise_first_failure(deployment, hosts, states)
         unfinished = {state["status"] for per_host in states.values() for state in per_host} - {"done"}
         if not unfinished:
-            _wrap_up(deployment, resolved, hosts.head, results, started)
             return statuses[0]["root"], results
         if unfinished != {"running"}:  # a reboot, or the out-of-memory killer
             resumes += 1

@@ -131,6 +131,11 @@ def arm(deployment: Deployment, recipe: Recipe, before: Record | None, hosts: Ho
         wanted = metadata_for(deployment.record, attempt, recipe)
         resource_name = json.loads(wanted[SETTINGS_KEY])["resource"]
         watchdog = hosts.each(lambda vm: vm.agent.claim(startup_script(), resource_name))[0]
+        if recipe.limits.budget and watchdog["running"] and not watchdog.get("knows_budgets"):
+            raise RecipeError(
+                "limits.budget cannot hold: an earlier tpuctl made this VM, whose watchdog knows no budgets.",
+                "Its limits are as they were. Leave out the budget, or end this TPU and make another.",
+            )
         node = _node(deployment, resource)
         first_boot = watchdog.get("first_boot")
         booted = datetime.fromtimestamp(int(first_boot), UTC) if first_boot else deployment.clock.now()
@@ -172,12 +177,12 @@ def note_budget(deployment: Deployment, node: Node, watchdog: WatchdogReport) ->
 def describe(record: Record) -> str:
     idle = record.idle_limit
     parts = [
-        record.deadline and f"deleted at {rfc3339(record.deadline)}",
-        idle and f"deleted after {span(idle)} idle",
-        record.budget and f"deleted at ${record.budget:,.2f}",
+        record.deadline and f"at {rfc3339(record.deadline)}",
+        idle and f"after {span(idle)} idle",
+        record.budget and f"at ${record.budget:,.2f}",
     ]
     limits = " or ".join(str(part) for part in parts if part)
-    return f"{limits}, enforced by: {record.enforced_by}" if limits else "none"
+    return f"deleted {limits}, enforced by: {record.enforced_by}" if limits else "none"
 
 
 def extend(deployment: Deployment, seconds: int) -> None:
@@ -351,11 +356,6 @@ def _require_enforcement(deployment: Deployment, recipe: Recipe, watchdog: Watch
     by_google = record.enforced_by == "google" or (
         record.recreations and record.current and record.current.run_duration
     )
-    if recipe.limits.budget and watchdog["running"] and not watchdog.get("knows_budgets"):
-        raise RecipeError(
-            "limits.budget cannot hold: an earlier tpuctl made this VM, whose watchdog knows no budgets.",
-            f"Use a lifetime, with: tpuctl up {record.id} --set limits.budget= --set limits.lifetime=4h",
-        )
     needs_the_vm = recipe.limits.idle or recipe.limits.budget or (recipe.limits.lifetime and not by_google)
     if verdict == "watchdog" or not needs_the_vm:
         return
