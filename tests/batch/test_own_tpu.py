@@ -4,7 +4,9 @@ import pytest
 
 from tpuctl.app import recipes
 from tpuctl.app.app import App
+from tpuctl.app.batch_source import Where
 from tpuctl.app.batch_tpu import OwnTpu
+from tpuctl.app.batch_tpus import OwnTpus
 from tpuctl.batching.server import Server
 from tpuctl.errors import CloudError, CloudUnavailableError, PreemptedError
 from tpuctl.events import ignore
@@ -96,3 +98,13 @@ def test_a_down_between_two_tries_brings_no_new_tpu(world, tpu, monkeypatch):
     with pytest.raises(CloudError, match="has been deleted"):
         tpu._get_ready(None)
     assert (len(world.google.creates), world.google.resources) == (1, [])
+
+
+def test_a_budget_is_shared_out_among_the_tpus(world, monkeypatch):
+    budgets = []
+    monkeypatch.setattr(
+        OwnTpu, "start", lambda tpu: (budgets.append(tpu._recipe.limits.budget), tpu.has_ended.set())
+    )
+    where = Where(recipe=str(world.recipe), tpus=4, sets=["serve.model=/m", "limits.budget=50"])
+    with OwnTpus(App(ignore), where, "b1234567").servers(rows=100):
+        assert budgets == [12.5] * 4

@@ -23,8 +23,8 @@ _CONFIGS = re.compile(
 _BESIDE_THE_WEIGHTS = re.compile(
     rf"""{_CONFIGS.pattern}
     | (params|modules|special_tokens_map|added_tokens|normalizer|config_sentence_transformers|.*\.index)\.json
-    | (tokenizer|vocab|merges|tekken|chat_template)(_v\d+)?(\.(json|txt|model(\.v\w+)?))?
-    | .*\.(jinja|tiktoken|spm) | .*(piece|tiktoken|tokenizer).*\.model | bpe\.codes""",
+    | (tokenizer|vocab|merges|tekken|chat_template)(_v?\d+)?(\.(json|txt|model(\.v\w+)?))?
+    | .*\.(jinja|tiktoken|spm) | .*(piece|spm|tiktoken|tokenizer).*\.model | bpe\.codes""",
     re.VERBOSE,
 )
 _OWN_CODE = "auto_map"
