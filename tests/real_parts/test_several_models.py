@@ -58,7 +58,7 @@ def test_loading_and_unloading_leave_the_others_alone(project, cli):
         )
         eventually(go.with_suffix(".waiting").exists)
         unload = cli.start("models", "unload", "a")
-        read_until(unload, "1 requests are running")
+        read_until(unload, "requests running: 1")
         assert requests.post(f"{url}/completions", json={"model": "a"}, timeout=60).status_code == 404
         go.touch()
         assert (running.result().status_code, unload.wait()) == (200, 0)

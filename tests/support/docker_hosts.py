@@ -80,7 +80,8 @@ class DockerFleet(Hosts):
             ]
         self.deployment.reload()
         started = setup.begin(self.deployment, self.plan, self)
-        root, results = setup.finish(self.deployment, self.plan, self, started, self.deadline)
+        sender = Sender(self.deployment, self.plan, self)
+        root, results = setup.finish(self.deployment, self.plan, self, started, self.deadline, sender)
         return host_plan.server_specs(self.plan, root, results)[0]
 
     def close(self):

@@ -29,11 +29,13 @@ def drain(
 ) -> None:
     """Give the `leaving` servers no new requests, and wait for theirs. `flag` is what sets `patience`."""
     with deployment.step("drain", "Drain") as line:
+        line.changed = False
         line.outcome = "no request is running"
         for _ in deployment.clock.polls(patience, slowest=0.5):
             deployment.require_wanted()
             if not (left := _under_way(deployment, head, routed, leaving)):
                 return
+            line.changed = True
             line.outcome = "every request has ended"
             line.progress(f"requests running: {left}")
         line.outcome = f"requests cut off: {left}"
