@@ -12,6 +12,7 @@ from tpuctl.deployment.hosts.agent import Agent
 from tpuctl.deployment.hosts.vm import Hosts
 from tpuctl.deployment.registration import new_deployment
 from tpuctl.deployment.serving import setup
+from tpuctl.deployment.serving.sender import Sender
 from tpuctl.plan import host_plan
 from tpuctl.ssh import agent_client
 from tpuctl.state.record import HostRecord

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tpuctl.cli import options
 from tpuctl.cli.session import Session, with_session
-from tpuctl.display.text import checklist
+from tpuctl.display.text import checklist, paragraphs
 
 if TYPE_CHECKING:
     from tpuctl.preflight.check import Check
@@ -66,5 +66,6 @@ def _as_text(document: dict[str, Any], checks: list["Check"]) -> str:
         variables = "".join(f"{name}={shlex.quote(value)} " for name, value in env.items())
         parts.append(f"Server:\n{variables}{shlex.join(command)}")
     # Last, where it is still on the screen.
-    parts += [f"Plan for {document['recipe']['name']}. Nothing has been created.{where}", checklist(checks)]
+    head = f"Plan for {document['recipe']['name']}. Nothing has been created.{where}"
+    parts += [paragraphs([head]), checklist(checks)]
     return "\n\n".join(parts)
