@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-import requests
 
 from tpuctl.clock import Clock
 from tpuctl.cloud.provider import ForeignAnswerError
+
+if TYPE_CHECKING:  # `validate` needs this module, and should not wait for that one
+    import requests
 
 Json = dict[str, Any]
 
@@ -43,10 +44,10 @@ def mentions(message: str, resource_id: str) -> bool:
     return bool(re.search(rf"(?<![-\w]){re.escape(resource_id)}(?![-\w/])", message))
 
 
-def vet(session: requests.Session, clock: Clock) -> None:
+def vet(session: "requests.Session", clock: Clock) -> None:
     """Make a session refuse foreign answers about resources, and set the clock by Google's."""
 
-    def on_response(response: requests.Response, **_: object) -> None:
+    def on_response(response: "requests.Response", **_: object) -> None:
         if not (asked := _RESOURCE_PATH.search(urlsplit(response.url).path)):
             return
         try:
@@ -98,7 +99,7 @@ def _fits(body: object, method: str, collection: str, name: str | None) -> bool:
     return is_well_formed and (not body or bool(body.keys() & {collection, *_PAGE_KEYS}))
 
 
-def _set_clock(clock: Clock, response: requests.Response) -> None:
+def _set_clock(clock: Clock, response: "requests.Response") -> None:
     try:
         stated = parsedate_to_datetime(response.headers["Date"])
     except (KeyError, ValueError):
