@@ -252,10 +252,18 @@ def test_an_input_that_changes_or_does_not_fit_ends_the_tpu(world, here, monkeyp
         (["--input=data/a", "--output=data"], "bring the input data/a back"),
     ],
 )
-def test_refusals_come_before_a_tpu(world, here, request, flags, says):
+def test_refusals_come_before_a_tpu(world, here, monkeypatch, flags, says):
     write(here, {"data/a": "", "sliced/host-0/a": "", "sliced/host-1/a": "", "../huge": ""})
-    os.truncate(here.parent / "huge", 200 * 10**9)
-    request.addfinalizer((here.parent / "huge").unlink)  # a failed test's folder is kept
+    stat = Path.stat
+
+    def with_a_huge_file(path, **how):
+        found = stat(path, **how)
+        if path.name != "huge":
+            return found
+        fields = {name: getattr(found, name) for name in dir(found) if name.startswith("st_")}
+        return SimpleNamespace(**{**fields, "st_size": 200 * 10**9})
+
+    monkeypatch.setattr(Path, "stat", with_a_huge_file)
     assert says in world("run", "script.py", *OWN, *flags, code=255).err
     assert not [call for call in world.google.seen if call.method == "POST" and "queued" in call.path]
 

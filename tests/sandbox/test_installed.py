@@ -67,4 +67,4 @@ def test_from_a_git_url(cli, sources, venv):
         run(*git, *args, cwd=sources)
 
     install(cli, venv, f"tpuctl[sandbox] @ git+file://localhost{sources}", ["sandbox"])
-    main_job(cli)
+    assert cli("plan", "qwen2-v6e", "--sandbox", "--json").json["requests"]
