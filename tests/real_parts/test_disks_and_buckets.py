@@ -72,6 +72,7 @@ def test_weights_from_a_bucket_and_a_mounted_one(cli):
         )
         setup = {"host": f'{gcsfuse}; sudo install /tmp/g$$ "${{PATH%%:*}}/gcsfuse"; rm /tmp/g$$'}
         install = {"method": "none", "mounts": "gs://bucket/in:/mnt/in:ro", "setup": setup}
+        install["gcsfuse_args"] = "--max-conns-per-host=0"
         recipe = project.recipe(install, {"model": "gs://bucket/model"})
         assert "There is no gs://bucket/model/config.json" in cli("up", recipe, code=2).err
         files = {
@@ -86,4 +87,6 @@ def test_weights_from_a_bucket_and_a_mounted_one(cli):
             "config.json",
             "model.safetensors",
         ]
-        assert cli("ssh", "--", "cat", "/mnt/in/asked").out.endswith("-o ro --only-dir=in bucket /mnt/in\n")
+        asked = cli("ssh", "--", "cat", "/mnt/in/asked").out
+        assert asked.endswith("-o ro --only-dir=in bucket /mnt/in\n")
+        assert "--max-conns-per-host=0" in asked.split()
