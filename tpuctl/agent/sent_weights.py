@@ -18,6 +18,7 @@ from .layout import read_json, sent_folder, sync, write_json
 from .model_files import is_inside
 from .protocol import AgentError, Files, StepSpec, TaskResult, fingerprint
 from .storage import Folder, cache_warning
+from .units import fraction, in_units
 from .worker import Worker
 
 _LIST = ".tpuctl-files.json"
@@ -51,8 +52,8 @@ def receive(worker: Worker, step: StepSpec) -> TaskResult:
 
     _remove_old_versions(worker, folder, others)
     weights.fetch_into(worker, folder, listed, fetch)
-    total = weights.in_units(sum(file.size for file in listed))
-    amount = weights.in_units(sent) if sent >> 20 else "under 1 MiB"
+    total = in_units(sum(file.size for file in listed))
+    amount = in_units(sent) if sent >> 20 else "under 1 MiB"
     share = f", of which {amount} sent" if sent else ""
     result: TaskResult = {
         **weights.describe(folder),
@@ -81,12 +82,14 @@ def _place(source: Path, digest: str, folder: Path, listed: list[RemoteFile]) ->
 
 
 def _take_from(others: list[Path], folder: Path, listed: list[RemoteFile]) -> None:
+    lacking = _lacking(folder, listed)
     for other in others:
         for name, (size, digest) in read_json(other / _LIST, {}).items():
-            if digest in _lacking(folder, listed) and is_complete(other, RemoteFile(name, size, digest)):
+            if digest in lacking and is_complete(other, RemoteFile(name, size, digest)):
                 _place(other / name, digest, folder, listed)
+                del lacking[digest]
         for part in other.glob(f"{_INCOMING}/*"):
-            if part.name in _lacking(folder, listed) and not (folder / _INCOMING / part.name).exists():
+            if part.name in lacking and not (folder / _INCOMING / part.name).exists():
                 with contextlib.suppress(OSError):
                     part.rename(folder / _INCOMING / part.name)
 
@@ -101,9 +104,7 @@ def _download(worker: Worker, bucket: Folder, folder: Path, listed: list[RemoteF
         if not lacking.keys() <= objects.keys():
             raise AgentError(f"{bucket.url} no longer has all of the model's files.")
         items = {folder / _INCOMING / digest: objects[digest] for digest in lacking}
-        bucket.download_all(
-            items, lambda done: worker.progress(f"{weights.fraction(done, total)}, from the bucket")
-        )
+        bucket.download_all(items, lambda done: worker.progress(f"{fraction(done, total)}, from the bucket"))
     except AgentError as error:
         worker.log.line(cache_warning(error))
         return cache_warning(error)

@@ -27,10 +27,10 @@ from .model_files import (
 from .protocol import AgentError, Json, StepSpec, TaskResult, fingerprint
 from .storage import DRAFT_PREFIX, Folder, cache_warning
 from .tasks import Task
+from .units import GIB, fraction, in_units
 from .weights_cache import BucketCopy, Fetched, Manifest
 from .worker import Worker
 
-GIB = 1 << 30
 _ROOM_FOR_INSTALL = 35 * GIB  # an image or an environment that is still arriving
 _ROOM_FOR_CACHES = 10 * GIB
 
@@ -286,11 +286,3 @@ def _make_room(worker: Worker, folder: Path, total: int) -> None:
             f"Remove other models from {folder.parent}, or use a larger TPU, which has more memory.",
             cause="disk_full",
         )
-
-
-def in_units(count: int) -> str:
-    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / (1 << 20):.0f} MiB"
-
-
-def fraction(done: int, total: int) -> str:
-    return f"download {done * 100 // max(total, 1)}% of {in_units(total)}"

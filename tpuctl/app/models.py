@@ -82,8 +82,7 @@ def load_adapter(
         base = loaded_adapters.base_for(record, of)
         requested = loaded_adapters.with_adapter(record, base, name, source)
         loaded_adapters.require_it_can_change(record, base, name, source)
-        adapter = next(one for one in requested.models_and_adapters if one.served_name == name)
-        own_folders.require_as_sent(record, adapter)
+        own_folders.require_as_sent(record, requested.entry_named(name))
         plan = planner.plan(
             app, requested, planner.Situation.of_running(record, skip_checks, base.served_name)
         ).plan

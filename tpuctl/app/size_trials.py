@@ -135,11 +135,7 @@ class LeasedTpus:
         starts = [time for time in (record.booted_at, *(one.granted_at for one in record.resources)) if time]
         if not starts and (lease.name in self._watched or not any(one.sent_at for one in record.resources)):
             return 0
-        ends = [
-            one.end.at
-            for one in record.resources
-            if one.end and one.end.kind in ("lifetime", "idle", "claim", "budget")
-        ]
+        ends = [one.end.at for one in record.resources if one.end and one.end.is_by_a_limit]
         seconds = (now - min(starts, default=lease.requested_at)).total_seconds()
         if ends and starts:
             seconds = min(seconds, (max(ends) - min(starts)).total_seconds() + ENDING_SECONDS)

@@ -17,7 +17,7 @@ from tpuctl.deployment.tpu import budget, limits
 from tpuctl.deployment.tpu.ownership import ownership_of
 from tpuctl.errors import FlagsRefusedError, PreemptedError, RecipeError, ServerError
 from tpuctl.plan import server_settings
-from tpuctl.plan.host_plan import FLAGS_STEP, Results
+from tpuctl.plan.host_plan import FLAGS_STEP
 from tpuctl.plan.plan import Plan
 from tpuctl.plan.resolved import Resolved
 from tpuctl.recipe.diff import changes
@@ -90,7 +90,12 @@ def _bring_up(deployment: Deployment, resolved: Resolved, restart: bool) -> None
         deadline = deployment.clock.monotonic() + resolved.recipe.limits.ready
         started = _arm_limits_and_begin_setup(deployment, resolved, hosts)
         sender = Sender(deployment, resolved, hosts)
-        root, results = _finish_setup(deployment, resolved, hosts, started, deadline, sender)
+        try:
+            root, results = setup.finish(deployment, resolved, hosts, started, deadline, sender)
+        except FlagsRefusedError:
+            if resolved.before:
+                _undo_server_changes(deployment, resolved.before, hosts)
+            raise
         Serving(deployment, resolved, hosts, deadline + sender.seconds).converge(root, results, restart)
         hosts.head.agent.remember(deployment.record.applied())
         deployment.note_state("ready")
@@ -153,22 +158,6 @@ def _arm_limits_and_begin_setup(deployment: Deployment, resolved: Resolved, host
     started = setup.begin(deployment, resolved, hosts)
     ownership.arm_limits(resolved.recipe, resolved.before, hosts)
     return started
-
-
-def _finish_setup(
-    deployment: Deployment,
-    resolved: Resolved,
-    hosts: Hosts,
-    started: set[str],
-    deadline: float,
-    sender: Sender,
-) -> tuple[str, Results]:
-    try:
-        return setup.finish(deployment, resolved, hosts, started, deadline, sender)
-    except FlagsRefusedError:
-        if resolved.before:
-            _undo_server_changes(deployment, resolved.before, hosts)
-        raise
 
 
 def _undo_server_changes(deployment: Deployment, before: Record, hosts: Hosts) -> None:

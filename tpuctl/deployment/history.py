@@ -9,8 +9,6 @@ from tpuctl import advice
 from tpuctl.clock import rfc3339, span
 from tpuctl.state.record import Attempt, DeadlineChange, Record
 
-_LIMITS = ("lifetime", "idle", "claim", "budget")
-
 
 @dataclass(frozen=True)
 class Happening:
@@ -67,7 +65,7 @@ def _of_attempt(record: Record, attempt: Attempt) -> Iterator[Happening]:
     later = [one.sent_at for one in record.resources[place + 1 :] if one.sent_at and attempt.was_ready]
     at = min([end.at, *(time for time in later if time > (attempt.ready_at or end.at))])
     kind = end.kind if end.kind in ("preempted", "failed") else "ended"
-    yield Happening(at, kind, end.reason, name, end.by, end.kind if end.kind in _LIMITS else None)
+    yield Happening(at, kind, end.reason, name, end.by, end.kind if end.is_by_a_limit else None)
 
 
 def _of_change(change: DeadlineChange) -> Happening:

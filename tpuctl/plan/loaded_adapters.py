@@ -45,7 +45,7 @@ def base_for(record: Record, wanted: str | None) -> Server:
 
 
 def with_adapter(record: Record, base: Server, name: str, source: str) -> Recipe:
-    if name in [*record.model_names, *record.adapter_bases]:
+    if name in record.served_names:
         raise UsageError(f"{name} is loaded already.", "Unload it first, or give this one a name with --as.")
     return reload(record.requested_json, Overrides([_assignment(record, base, name, source)]))
 
@@ -77,8 +77,7 @@ def require_room(plan: Plan, base: Server, name: str) -> None:
     """Raise if the plan's new adapter has a higher rank than the running server was started for."""
     record = plan.before
     assert record
-    adapter = next(one for one in plan.requested.models_and_adapters if one.served_name == name)
-    rank = Resolved(plan).pins.get(*rank_pin(adapter)) or 0
+    rank = Resolved(plan).pins.get(*rank_pin(plan.requested.entry_named(name))) or 0
     settings = record.pins.get(f"settings:{base.served_name}")
     added = settings.value["args"] if settings else {}
     most = int({**added, **base.args}.get(lora.RANK_FLAG, lora.USUAL_RANK))

@@ -68,7 +68,7 @@ def alone(record: Record, model: str, changes: Sequence[str]) -> Recipe:
         {**record.requested_json, "serve": [entry]}, Overrides([f"serve.{one}" for one in changes])
     )
     server = recipe.serve[0]
-    if server.served_name in [*record.model_names, *record.adapter_bases]:
+    if server.served_name in record.served_names:
         raise UsageError(
             f"{server.served_name} is loaded already.", "For a second copy, give it a name with --as."
         )

@@ -153,6 +153,10 @@ class Recipe(RecipeSection):
     def models_and_adapters(self) -> list[Server]:
         return _with_adapters(self.serve)
 
+    def entry_named(self, name: str) -> Server:
+        """Return the model or adapter that is served under this name."""
+        return next(one for one in self.models_and_adapters if one.served_name == name)
+
     @property
     def secret_names(self) -> list[str]:
         return [secret.name for secret in self.secrets]

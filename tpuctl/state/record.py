@@ -54,6 +54,10 @@ class End(Stored):
     by: str | None = None
     billed_until: datetime | None = None  # if `at` is only when it was seen, and a limit had passed before
 
+    @property
+    def is_by_a_limit(self) -> bool:
+        return self.kind in ("lifetime", "idle", "claim", "budget")
+
 
 class Attempt(Stored):
     """One cloud resource. It is on disk before the request that creates it is sent."""
@@ -426,6 +430,11 @@ class Record(Stored):
     @property
     def model_names(self) -> list[str]:
         return list(self.model_ports)
+
+    @property
+    def served_names(self) -> list[str]:
+        """Those of its models, and then of their adapters."""
+        return [*self.model_names, *self.adapter_bases]
 
     @property
     def folder_pins(self) -> dict[str, Any]:

@@ -451,7 +451,7 @@ def set_recipe(record: Record, requested: Recipe, effective: Recipe, in_the_file
             attempt.accelerator = attempt.accelerator or record.accelerator
     record.accelerator = effective.tpu.type
     record.ssh_user = effective.ssh.user
-    served = [*record.model_names, *record.adapter_bases]
+    served = record.served_names
     record.loaded = [name for name in record.loaded if name in served and name not in in_the_file]
     record.unloaded = [entry for entry in record.unloaded if name_of(entry) not in served]
 

@@ -5,7 +5,7 @@ import contextlib
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts, Vm
 from tpuctl.deployment.serving import applied, gateway, setup
-from tpuctl.deployment.serving.models import forget_weights, tell
+from tpuctl.deployment.serving.models import adopt, forget_weights, tell
 from tpuctl.deployment.serving.serve import ask_first_completion
 from tpuctl.engines import vllm
 from tpuctl.errors import TpuctlError
@@ -22,7 +22,7 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan, name: str) -> None:
     resolved = Resolved(plan)
     head = hosts.head
     base = next(server for server in plan.effective.serve if name in server.adapters)
-    adapter = next(one for one in base.adapter_entries if one.served_name == name)
+    adapter = plan.effective.entry_named(name)
     task = host_plan.task_name(base)
     before = deployment.record.effective.serve
     applied.take_turn(deployment, head, plan)
@@ -48,7 +48,7 @@ def unload(deployment: Deployment, hosts: Hosts, plan: Plan, base: Server, name:
     applied.take_turn(deployment, head, plan)
     with deployment.step("unload", "Unload") as line:
         tell(head, task, vllm.unload_adapter(name), resolved, done=(200, 404))
-        adapter = next(one for one in base.adapter_entries if one.served_name == name)
+        adapter = deployment.record.effective.entry_named(name)
         if model_pin(adapter) not in map(model_pin, plan.requested.models_and_adapters):
             for key in (model_pin(adapter)[0], rank_pin(adapter)[0], FOLDER_PIN + adapter.model):
                 resolved.pins.forget(key)  # so that loading it again takes it as it is then
@@ -58,11 +58,7 @@ def unload(deployment: Deployment, hosts: Hosts, plan: Plan, base: Server, name:
 
 
 def _record(deployment: Deployment, head: Vm, resolved: Resolved, task: str, loaded: str | None) -> None:
-    """Count the running server as started from the plan, so that `up` leaves it alone."""
-    status = head.agent.status()
-    results = {name: state["result"] for name, state in status["steps"].items() if "result" in state}
-    specs = host_plan.server_specs(resolved, status["root"], results)
-    head.agent.adopt(next(spec for spec in specs if spec["name"] == task))
+    adopt(head, resolved, task)
     gateway.route(deployment, head, resolved.recipe.serve)
     deployment.apply(transitions.note_resolved, resolved.pins.all(), resolved.facts)
     deployment.apply(transitions.change_adapters, resolved.plan.requested, resolved.recipe, loaded)

@@ -1,7 +1,6 @@
 """Loading and unloading a model, while the others go on serving."""
 
 import contextlib
-import math
 from collections.abc import Collection, Iterator
 
 from tpuctl.deployment.core.deployment import Deployment
@@ -48,15 +47,13 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan) -> None:
     *others, new = plan.effective.serve
     head = hosts.head
     running = [server.task for server in deployment.record.servers]
-    serving = Serving(deployment, resolved, hosts, math.inf)
     records = records_of(plan.effective.serve, deployment.record)
     joins = records[-1].task in running
     applied.take_turn(deployment, head, plan)
     try:
         root, results = setup.fetch_weights(deployment, resolved, hosts, [new, *new.adapter_entries])
-        serving = Serving(
-            deployment, resolved, hosts, deployment.clock.monotonic() + plan.effective.limits.ready
-        )
+        deadline = deployment.clock.monotonic() + plan.effective.limits.ready
+        serving = Serving(deployment, resolved, hosts, deadline)
         spec = next(
             s for s in host_plan.server_specs(resolved, root, results) if s["name"] == records[-1].task
         )
@@ -74,7 +71,7 @@ def load(deployment: Deployment, hosts: Hosts, plan: Plan) -> None:
     except BaseException:
         with contextlib.suppress(TpuctlError):
             gateway.route(deployment, head, others)
-            serving.start_beside([], running)
+            head.agent.serve([], keep=running)
             forget_weights(head, new, others)
             if joins:
                 tell(head, records[-1].task, engine_of(new).unload(new), resolved)
@@ -107,11 +104,17 @@ def unload(deployment: Deployment, hosts: Hosts, name: str, patience: float) -> 
         head.agent.serve([], keep=tasks)
         forget_weights(head, leaving, resolved.recipe.serve)
         if task in tasks:
-            status = head.agent.status()
-            results = {name: state["result"] for name, state in status["steps"].items() if "result" in state}
             tell(head, task, engine_of(leaving).unload(leaving), resolved)
-            head.agent.adopt(host_plan.server_specs(resolved, status["root"], results)[0])
+            adopt(head, resolved, task)
         line.outcome = name
+
+
+def adopt(head: Vm, resolved: Resolved, task: str) -> None:
+    """Count a running server as started from the plan, so that `up` leaves it alone."""
+    status = head.agent.status()
+    results = {name: state["result"] for name, state in status["steps"].items() if "result" in state}
+    specs = host_plan.server_specs(resolved, status["root"], results)
+    head.agent.adopt(next(spec for spec in specs if spec["name"] == task))
 
 
 def tell(head: Vm, task: str, call: Call | None, resolved: Resolved, done: Collection[int] = (200,)) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tpuctl.agent.protocol import Awaited, TaskState
+from tpuctl.agent.units import in_units
 from tpuctl.clock import span
 from tpuctl.deployment.core.deployment import Deployment
 from tpuctl.deployment.hosts.vm import Hosts, Vm
@@ -94,8 +95,7 @@ def awaited_by(state: TaskState) -> Awaited | None:
 
 def upload_progress(sent: int, total: int, seconds: float) -> str:
     """Word how far an upload is. `sent` is what has gone in those seconds."""
-    size = f"{total / (1 << 30):.1f} GiB" if total >> 30 else f"{total / (1 << 20):.0f} MiB"
-    text = f"upload {sent * 100 // max(total, 1)}% of {size}"
+    text = f"upload {sent * 100 // max(total, 1)}% of {in_units(total)}"
     if not (sent > 0 and seconds >= 2):
         return text
     return f"{text}, {span(math.ceil((total - sent) * seconds / sent))} left"
